@@ -1,0 +1,237 @@
+/* cliq: shared memory and collectives for CPU and GPU ranks.
+ *
+ * Every call that can fail returns a cliq_status and leaves its explanation in cliq_last_error().
+ * A call marked "collective" is made by every rank of the communicator, in the same order, and by one
+ * thread of a rank at a time. All other calls may be made from any thread.
+ *
+ * Option structs start with their own size. Zero a struct, set `size`, then set the fields that you need:
+ * a zero field, like a NULL struct, means the default. */
+#ifndef CLIQ_H
+#define CLIQ_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define CLIQ_VERSION_MAJOR 0
+#define CLIQ_VERSION_MINOR 1
+#define CLIQ_VERSION_PATCH 0
+
+/* The most ranks that a communicator can have on one host. */
+#define CLIQ_MAX_HOST_RANKS 64
+
+/* A time limit that never expires. */
+#define CLIQ_FOREVER (-1.0)
+
+/* ---- Errors ---- */
+
+typedef enum cliq_status {
+    CLIQ_OK = 0,
+    CLIQ_PENDING = 1,         /* not done within the time that the caller allowed; ask again */
+    CLIQ_ERR_ARGUMENT = 2,    /* a bad argument or setting; the call did nothing */
+    CLIQ_ERR_MEMORY = 3,      /* host or device memory ran out */
+    CLIQ_ERR_LIMIT = 4,       /* a limit of cliq or of the system was reached */
+    CLIQ_ERR_UNSUPPORTED = 5, /* this build or machine cannot do it */
+    CLIQ_ERR_SYSTEM = 6,      /* a system call failed */
+    CLIQ_ERR_DEVICE = 7,      /* the GPU's driver failed */
+    CLIQ_ERR_TIMEOUT = 8,     /* ranks did not arrive by the deadline */
+    CLIQ_ERR_PEER = 9,        /* a rank that the call needs has died or left */
+    CLIQ_ERR_MISMATCH = 10,   /* ranks made different calls */
+    CLIQ_ERR_ABORTED = 11,    /* a rank aborted the communicator */
+    CLIQ_ERR_CANCELLED = 12,  /* the request was cancelled */
+    CLIQ_ERR_TRUNCATED = 13   /* the message is longer than the buffer */
+} cliq_status;
+
+/* What this thread's last failed call ran into, at which rank, and the remedy. Never NULL. */
+const char *cliq_last_error(void);
+/* The enumerator's name, such as "CLIQ_ERR_PEER". */
+const char *cliq_status_name(cliq_status status);
+/* The version of the loaded library, such as "0.1.0". */
+const char *cliq_version(void);
+
+/* ---- Types and operations ---- */
+
+typedef enum cliq_type {
+    CLIQ_BYTE = 1, /* uninterpreted: bitwise operations only */
+    CLIQ_BOOL = 2, /* one byte, true if not 0: logical operations only */
+    CLIQ_I8 = 3,
+    CLIQ_U8 = 4,
+    CLIQ_I32 = 5,
+    CLIQ_U32 = 6,
+    CLIQ_I64 = 7,
+    CLIQ_U64 = 8,
+    CLIQ_F8E4M3 = 9, /* OCP E4M3: no infinities, largest value 448 */
+    CLIQ_F8E5M2 = 10,
+    CLIQ_F16 = 11,
+    CLIQ_BF16 = 12,
+    CLIQ_F32 = 13,
+    CLIQ_F64 = 14,
+    /* struct { T value; int32_t index; }, for CLIQ_MINLOC and CLIQ_MAXLOC */
+    CLIQ_I32_INDEX = 15,
+    CLIQ_I64_INDEX = 16,
+    CLIQ_F32_INDEX = 17,
+    CLIQ_F64_INDEX = 18
+} cliq_type;
+
+typedef uint32_t cliq_op;
+enum {
+    CLIQ_SUM = 1,
+    CLIQ_PROD = 2,
+    CLIQ_MIN = 3,
+    CLIQ_MAX = 4,
+    CLIQ_AVG = 5,
+    CLIQ_LAND = 6, /* logical: the result is 0 or 1 */
+    CLIQ_LOR = 7,
+    CLIQ_LXOR = 8,
+    CLIQ_BAND = 9, /* bitwise */
+    CLIQ_BOR = 10,
+    CLIQ_BXOR = 11,
+    CLIQ_MINLOC = 12,
+    CLIQ_MAXLOC = 13
+};
+
+/* Bytes in one element; 0 for a value that is not a type. */
+size_t cliq_type_size(cliq_type type);
+/* Short names such as "bf16" and "sum"; NULL for a value that is not a type or a built-in operation. */
+const char *cliq_type_name(cliq_type type);
+const char *cliq_op_name(cliq_op op);
+
+/* ---- When a call runs ---- */
+
+enum { CLIQ_WHEN_NOW = 0, CLIQ_WHEN_ASYNC = 1, CLIQ_WHEN_STREAM = 2 };
+
+typedef struct cliq_when {
+    uint32_t kind;
+    uint32_t flags; /* 0 */
+    void *arg;
+} cliq_when;
+
+/* The call returns when it is done. */
+static inline cliq_when cliq_now(void) {
+    cliq_when when = {CLIQ_WHEN_NOW, 0, NULL};
+    return when;
+}
+#define CLIQ_NOW cliq_now()
+
+/* The call is queued on a cudaStream_t or CUstream, which may be capturing a graph. Its output is valid if
+ * cliq_comm_status() gives CLIQ_OK after the stream has been synchronised. */
+static inline cliq_when cliq_on(void *stream) {
+    cliq_when when = {CLIQ_WHEN_STREAM, 0, stream};
+    return when;
+}
+
+/* ---- Communicators ---- */
+
+typedef struct cliq_comm cliq_comm;
+
+/* Names a communicator that is yet to be made. Plain bytes: send it to the other ranks by any means. It holds
+ * the job's secret token, so show it to nobody else. */
+typedef struct cliq_id {
+    unsigned char bytes[128];
+} cliq_id;
+
+#define CLIQ_GPU_CURRENT 0 /* the GPU of the calling thread's current context, if it has one */
+#define CLIQ_GPU_NONE (-1)
+#define CLIQ_GPU(ordinal) ((ordinal) + 1) /* the primary context of that device */
+
+typedef struct cliq_options {
+    size_t size;
+    double timeout; /* seconds that a call waits for its peers, or CLIQ_FOREVER; default: CLIQ_TIMEOUT */
+    int gpu;        /* one of the three forms above */
+    uint32_t flags; /* 0 */
+} cliq_options;
+
+typedef struct cliq_fault {
+    cliq_status status; /* CLIQ_OK if there is no fault */
+    int rank;           /* the rank that died, stalled, disagreed or aborted; else -1 */
+    int code;           /* what cliq_comm_abort() was given; else 0 */
+    char message[500];
+} cliq_fault;
+
+/* Collective. Joins the job that started this process; without a launcher, makes a world of one rank. */
+cliq_status cliq_init(const cliq_options *options, cliq_comm **world);
+
+/* Makes a new id. The caller need not become a rank. */
+cliq_status cliq_id_create(const cliq_options *options, cliq_id *id);
+/* Collective over the `size` processes or threads that pass the same id. */
+cliq_status cliq_comm_create(const cliq_id *id, int rank, int size, const cliq_options *options,
+                             cliq_comm **comm);
+
+/* These give -1 for NULL. */
+int cliq_rank(const cliq_comm *comm);
+int cliq_size(const cliq_comm *comm);
+
+/* Returns the communicator's fault, or CLIQ_OK, without waiting. `fault` may be NULL. After a fault, every
+ * call on the communicator returns the same error at once. */
+cliq_status cliq_comm_status(cliq_comm *comm, cliq_fault *fault);
+
+/* Ends every wait on the communicator, on every rank, with CLIQ_ERR_ABORTED. `reason` may be NULL. */
+cliq_status cliq_comm_abort(cliq_comm *comm, int code, const char *reason, uint32_t flags);
+
+/* Leaves the communicator, waiting for no peer; stream calls that have not finished fail. No other thread may
+ * be in a call on it. Its windows stay valid until they are freed. NULL is accepted. */
+cliq_status cliq_comm_free(cliq_comm *comm);
+
+/* ---- Collectives ---- */
+
+/* Gives every rank, in `out`, the element-wise reduction of all ranks' `in`, taken in rank order. The buffers
+ * are the same (in place) or do not overlap. Device buffers lie in a window of this communicator. */
+cliq_status cliq_allreduce(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type,
+                           cliq_op op, cliq_when when);
+
+/* Ends on no rank before it has begun on all. What a rank wrote to a window before is then visible to all. */
+cliq_status cliq_barrier(cliq_comm *comm, cliq_when when);
+
+/* ---- Windows: memory that every rank can reach ---- */
+
+typedef struct cliq_win cliq_win;
+
+typedef enum cliq_space { CLIQ_HOST = 0, CLIQ_DEVICE = 1 } cliq_space;
+
+typedef struct cliq_win_options {
+    size_t size;
+    uint64_t flags; /* 0 */
+} cliq_win_options;
+
+/* The allocation behind one rank's part. The window owns it: duplicate what must outlive the window. */
+typedef struct cliq_win_handle {
+    int fd;              /* host: a memfd; device: -1 */
+    size_t offset;       /* where the part starts in the allocation */
+    uint64_t allocation; /* device: a CUmemGenericAllocationHandle; host: 0 */
+} cliq_win_handle;
+
+/* Collective, with the same `bytes` and `space` on every rank. Gives each rank a zeroed part of at least
+ * `bytes`. If it fails on one rank it fails on all, and the communicator stays usable. */
+cliq_status cliq_win_create(cliq_comm *comm, size_t bytes, cliq_space space, const cliq_win_options *options,
+                            cliq_win **win);
+/* The start of that rank's part in the caller's address space; NULL if there is no such rank. */
+void *cliq_win_ptr(const cliq_win *win, int rank);
+/* The size of each part: the size asked for, rounded up to whole pages. */
+size_t cliq_win_size(const cliq_win *win);
+cliq_status cliq_win_get_handle(const cliq_win *win, int rank, cliq_win_handle *handle);
+/* Unmaps the window here, waiting for no peer; the others keep their mappings. cliq's own stream calls and
+ * graphs keep it mapped while they need it; the caller's kernels must have finished. NULL is accepted. */
+cliq_status cliq_win_free(cliq_win *win);
+
+/* ---- Passing descriptors ---- */
+
+#define CLIQ_FD_HEADER_MAX 4096
+
+/* Sends a header and a duplicate of `fd` (-1 for none) to a rank. Returns without waiting for the receiver,
+ * unless that rank has many of the caller's sends still to receive. */
+cliq_status cliq_fd_send(cliq_comm *comm, const void *header, size_t bytes, int fd, int to);
+
+/* Receives the next such send from a rank, or returns CLIQ_PENDING after `seconds`. The caller owns `*fd`,
+ * which is close-on-exec, or -1. After CLIQ_ERR_TRUNCATED (`*bytes` is then the size needed) or
+ * CLIQ_ERR_LIMIT, the send can still be received. `bytes` may be NULL. */
+cliq_status cliq_fd_recv(cliq_comm *comm, void *header, size_t capacity, int from, double seconds,
+                         size_t *bytes, int *fd);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

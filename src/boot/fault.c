@@ -1,0 +1,51 @@
+#include "boot/fault.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+cliq_status cq_fault_adopt(const cliq_fault *fault) {
+    return CQ_FAIL(fault->status, "%.*s", (int)sizeof fault->message - 1, fault->message);
+}
+
+cliq_status cq_raise(struct cq_group *group, cliq_status status, int culprit, int code, const char *format,
+                     ...) {
+    pthread_mutex_lock(&group->fault_lock);
+    if (!cq_fault(group)) {
+        cliq_fault *record = &cq_member(group, group->rank)->fault;
+        *record = (cliq_fault){.status = status, .rank = culprit, .code = code};
+        va_list arguments;
+        va_start(arguments, format);
+        vsnprintf(record->message, sizeof record->message, format, arguments);
+        va_end(arguments);
+        uint32_t nobody = 0;
+        if (atomic_compare_exchange_strong(&group->board->fault_owner, &nobody, (uint32_t)group->rank + 1))
+            cq_group_rouse(group);
+    }
+    pthread_mutex_unlock(&group->fault_lock);
+    return cq_fault_check(group);
+}
+
+cliq_status cq_raise_gone(struct cq_group *group, int culprit, const char *call) {
+    if (!cq_fault(group))
+        cq_job_notify(CQ_WENT_FIRST, &cq_member(group, culprit)->place.job_rank, 0);
+    if (atomic_load(&cq_member(group, culprit)->has_left))
+        return cq_raise(group, CLIQ_ERR_PEER, culprit, 0,
+                        "rank %d freed the communicator while %s still needed it; it must finish that first",
+                        culprit, call);
+    return cq_raise(group, CLIQ_ERR_PEER, culprit, 0,
+                    "rank %d died or exited while %s still needed it; see its output and exit status", culprit,
+                    call);
+}
+
+cliq_status cq_raise_late(struct cq_group *group, cq_ranks missing, const char *call) {
+    return cq_raise(group, CLIQ_ERR_TIMEOUT, cq_lowest_rank(missing), 0,
+                    "%s kept %s waiting for %g s; if that is expected, raise CLIQ_TIMEOUT",
+                    cq_ranks_phrase(missing).text, call, cq_seconds(group->seat.timeout));
+}
+
+cliq_status cq_raise_mismatch(struct cq_group *group, const char *where, int rank, struct cq_signature call,
+                              int other_rank, struct cq_signature other_call) {
+    return cq_raise(group, CLIQ_ERR_MISMATCH, other_rank, 0,
+                    "ranks disagree at %s: rank %d called %s, but rank %d called %s", where, rank,
+                    cq_signature_phrase(call).text, other_rank, cq_signature_phrase(other_call).text);
+}

@@ -1,0 +1,28 @@
+/* A communicator's fault: the first that any rank raises stands for all, for good. */
+#pragma once
+
+#include "boot/group.h"
+
+/* NULL if there is none. */
+static inline const cliq_fault *cq_fault(const struct cq_group *group) {
+    const uint32_t owner = atomic_load_explicit(&group->board->fault_owner, memory_order_acquire);
+    return owner ? &cq_member(group, (int)owner - 1)->fault : NULL;
+}
+
+/* Returns the fault's status, and makes its message the thread's error. */
+CQ_COLD cliq_status cq_fault_adopt(const cliq_fault *fault);
+
+CQ_INLINE cliq_status cq_fault_check(const struct cq_group *group) {
+    const cliq_fault *fault = cq_fault(group);
+    return CQ_UNLIKELY(fault) ? cq_fault_adopt(fault) : CLIQ_OK;
+}
+
+/* These raise a fault unless there is one already, and then adopt the one that stands. `culprit` is the rank
+ * to look at; `call` is what was held up. */
+CQ_COLD CQ_PRINTF(5) cliq_status cq_raise(struct cq_group *group, cliq_status status, int culprit, int code,
+                                          const char *format, ...);
+CQ_COLD cliq_status cq_raise_gone(struct cq_group *group, int culprit, const char *call);
+CQ_COLD cliq_status cq_raise_late(struct cq_group *group, cq_ranks missing, const char *call);
+CQ_COLD cliq_status cq_raise_mismatch(struct cq_group *group, const char *where, int rank,
+                                      struct cq_signature call, int other_rank,
+                                      struct cq_signature other_call);

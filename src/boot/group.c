@@ -1,0 +1,101 @@
+#include "boot/group.h"
+
+#include <string.h>
+
+#include "base/machine.h"
+#include "base/shared.h"
+#include "boot/keeper.h"
+
+static size_t board_bytes(int size) {
+    return sizeof(struct cq_board) + (size_t)size * sizeof(struct cq_member);
+}
+
+static cliq_status create_board(int size, int *fd) {
+    CQ_TRY(cq_shared_create("cliq-board", board_bytes(size), fd));
+    return cq_shared_commit(*fd, 0, board_bytes(size));
+}
+
+static cliq_status take_place(struct cq_group *group, int board_fd) {
+    void *board;
+    CQ_TRY(cq_shared_map(board_fd, board_bytes(group->size), &board));
+    group->board = board;
+
+    struct cq_place *place = &cq_member(group, group->rank)->place;
+    if (sched_getaffinity(0, sizeof place->processors, &place->processors) != 0)
+        memset(&place->processors, 0xff, sizeof place->processors);
+    place->processor_quota = cq_cpu_quota();
+    for (int level = 1; level <= (int)CQ_COUNT_OF(place->cache_bytes); level++)
+        place->cache_bytes[level - 1] = cq_cache_bytes(level);
+    place->job_rank = cq_job_own_rank(&group->seat.settings);
+    return cq_keeper_start(group);
+}
+
+static bool is_crowded(const struct cq_group *group) {
+    const struct cq_place *own = &cq_member(group, group->rank)->place;
+    cpu_set_t shared_among_rivals = own->processors;
+    int rivals = 0;
+    for (int rank = 0; rank < group->size; rank++) {
+        const cpu_set_t *theirs = &cq_member(group, rank)->place.processors;
+        cpu_set_t both;
+        CPU_AND(&both, &own->processors, theirs);
+        if (CPU_COUNT(&both) > 0) {
+            rivals++;
+            CPU_OR(&shared_among_rivals, &shared_among_rivals, theirs);
+        }
+    }
+    return rivals > CPU_COUNT(&shared_among_rivals);
+}
+
+/* Spinning only delays a peer that needs this processor, and under a quota even yielding spends its time. */
+static void choose_patience(struct cq_group *group) {
+    const uint64_t spin = 20 * CQ_MICROSECOND;
+    const bool is_rationed = cq_member(group, group->rank)->place.processor_quota < group->size;
+    uint64_t awake = group->seat.settings.value[CQ_SET_SPIN];
+    if (is_rationed)
+        awake = cq_min(awake, spin);
+    group->is_crowded = is_crowded(group);
+    group->patience = (struct cq_patience){group->is_crowded ? 0 : cq_min(awake, spin), awake};
+    group->spins = group->patience.spin_until ? 256 : 0;
+}
+
+cliq_status cq_group_join(struct cq_group *group, const struct cq_seat *seat, cliq_status own) {
+    *group = (struct cq_group){
+        .rank = seat->rank, .size = seat->size, .seat = *seat, .fault_lock = PTHREAD_MUTEX_INITIALIZER};
+    int board_fd = CQ_NO_FD;
+    if (own == CLIQ_OK && seat->rank == 0)
+        own = create_board(seat->size, &board_fd);
+
+    struct cq_star star;
+    cliq_status verdict = cq_star_open(&star, seat, own, &board_fd);
+    if (verdict == CLIQ_OK)
+        verdict = cq_star_agree(&star, take_place(group, board_fd));
+    cq_star_close(&star);
+    cq_close(&board_fd);
+    if (verdict == CLIQ_OK)
+        choose_patience(group);
+    else
+        cq_group_close(group);
+    return verdict;
+}
+
+void cq_group_leave(struct cq_group *group) {
+    if (!atomic_exchange(&cq_member(group, group->rank)->has_left, 1))
+        cq_group_rouse(group);
+}
+
+void cq_group_close(struct cq_group *group) {
+    if (!group->board)
+        return;
+    cq_group_leave(group);
+    cq_keeper_stop(group);
+    cq_shared_unmap(group->board, board_bytes(group->size));
+    group->board = NULL;
+}
+
+void cq_group_rouse(const struct cq_group *group) {
+    cq_bell_ring(&group->board->bell);
+    for (int rank = 0; rank < group->size; rank++) {
+        cq_bell_ring(&cq_member(group, rank)->bell);
+        cq_futex_wake(&cq_member(group, rank)->life);
+    }
+}

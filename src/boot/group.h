@@ -1,0 +1,43 @@
+/* One rank's view of the ranks of its communicator: who they are, who is alive, and what has gone wrong. */
+#pragma once
+
+#include <linux/futex.h>
+#include <pthread.h>
+
+#include "boot/board.h"
+#include "boot/star.h"
+
+struct cq_group {
+    struct cq_board *board;
+    int rank;
+    int size;
+    unsigned spins;           /* looks at a peer's slot before a wait consults the clock */
+    uint64_t step;            /* meetings that this rank has entered */
+    uint64_t calls;           /* collectives that it has begun */
+    struct cq_signature call; /* the latest of them */
+    struct cq_patience patience;
+    bool is_crowded; /* ranks must take turns on the processors */
+    struct cq_seat seat;
+    pthread_mutex_t fault_lock;
+    struct cq_keeper *keeper;
+};
+
+/* Collective. `own` is this rank's status so far; the result is shared by all ranks. */
+cliq_status cq_group_join(struct cq_group *group, const struct cq_seat *seat, cliq_status own);
+/* Tells the others that this rank will take no further part. */
+void cq_group_leave(struct cq_group *group);
+/* Leaves, and frees what cq_group_join made. */
+void cq_group_close(struct cq_group *group);
+
+static inline struct cq_member *cq_member(const struct cq_group *group, int rank) {
+    return &group->board->member[rank];
+}
+
+/* Once this is seen, everything that the rank ever wrote is visible: look again before blaming it. */
+static inline bool cq_is_gone(const struct cq_group *group, int rank) {
+    const struct cq_member *member = cq_member(group, rank);
+    return (atomic_load(&member->life) & FUTEX_OWNER_DIED) || atomic_load(&member->has_left);
+}
+
+/* Makes every sleeping wait and every keeper, on every rank, look again. */
+void cq_group_rouse(const struct cq_group *group);

@@ -1,0 +1,77 @@
+#include "boot/id.h"
+
+#include <string.h>
+
+#include "base/error.h"
+#include "base/machine.h"
+
+struct packed_id {
+    char magic[4];
+    uint32_t version;
+    struct cq_id id;
+    uint64_t checksum; /* a damaged id would otherwise wait for ranks that never come */
+};
+_Static_assert(sizeof(struct packed_id) <= sizeof(cliq_id), "an id must fit its public form");
+
+static const char magic[4] = {'c', 'l', 'i', 'q'};
+static const char digits[] = "0123456789abcdef";
+
+static uint64_t checksum_of(const struct cq_id *id) {
+    uint64_t sum = 0;
+    for (size_t i = 0; i < sizeof *id; i++)
+        sum = sum * 257 + ((const unsigned char *)id)[i] + 1;
+    return sum;
+}
+
+cliq_status cq_id_random(struct cq_id *id) {
+    return cq_random_bytes(id, sizeof *id);
+}
+
+void cq_id_pack(const struct cq_id *id, cliq_id *packed) {
+    struct packed_id form = {.version = CQ_PROTOCOL_VERSION, .id = *id, .checksum = checksum_of(id)};
+    memcpy(form.magic, magic, sizeof magic);
+    memset(packed, 0, sizeof *packed);
+    memcpy(packed, &form, sizeof form);
+}
+
+cliq_status cq_id_unpack(const cliq_id *packed, struct cq_id *id) {
+    struct packed_id form;
+    memcpy(&form, packed, sizeof form);
+    if (memcmp(form.magic, magic, sizeof magic) != 0)
+        return CQ_FAIL(CLIQ_ERR_ARGUMENT, "id does not come from cliq_id_create");
+    if (form.version != CQ_PROTOCOL_VERSION)
+        return CQ_FAIL(CLIQ_ERR_ARGUMENT, "id is of protocol version %u, but this library speaks version %u",
+                       form.version, CQ_PROTOCOL_VERSION);
+    if (form.checksum != checksum_of(&form.id))
+        return CQ_FAIL(CLIQ_ERR_ARGUMENT, "id is damaged; copy all of its %zu bytes", sizeof *packed);
+    *id = form.id;
+    return CLIQ_OK;
+}
+
+struct cq_id_text cq_id_to_text(const struct cq_id *id) {
+    struct cq_id_text result = {""};
+    for (size_t i = 0; i < sizeof *id; i++) {
+        const unsigned char byte = ((const unsigned char *)id)[i];
+        result.text[2 * i] = digits[byte >> 4];
+        result.text[2 * i + 1] = digits[byte & 15];
+    }
+    return result;
+}
+
+bool cq_id_from_text(const char *text, struct cq_id *id) {
+    if (strlen(text) != 2 * sizeof *id || strspn(text, digits) != 2 * sizeof *id)
+        return false;
+    for (size_t i = 0; i < sizeof *id; i++) {
+        const ptrdiff_t high = strchr(digits, text[2 * i]) - digits;
+        const ptrdiff_t low = strchr(digits, text[2 * i + 1]) - digits;
+        ((unsigned char *)id)[i] = (unsigned char)(high << 4 | low);
+    }
+    return true;
+}
+
+bool cq_tokens_equal(const struct cq_token *a, const struct cq_token *b) {
+    volatile unsigned char difference = 0;
+    for (size_t i = 0; i < sizeof a->bytes; i++)
+        difference |= a->bytes[i] ^ b->bytes[i];
+    return difference == 0;
+}

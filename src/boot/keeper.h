@@ -1,0 +1,20 @@
+/* Each rank's keeper: a sleeping thread whose existence shows that the rank is alive.
+ *
+ * It owns the rank's `life`, a robust futex, which the kernel marks as the thread dies. That happens before a
+ * process's memory is torn down, long before its sockets close, and needs no process ids. Each keeper sleeps
+ * on the life of the next living rank, and rouses everybody when that ends. */
+#pragma once
+
+#include "boot/group.h"
+
+/* A job that the keeper does whenever it is roused; returns the time until it is due again. */
+struct cq_chore {
+    uint64_t (*run)(void *context);
+    void *context;
+};
+
+/* Returns once the rank counts as alive. */
+cliq_status cq_keeper_start(struct cq_group *group);
+/* The chore must stay valid until the keeper has stopped. */
+void cq_keeper_assign(struct cq_group *group, const struct cq_chore *chore);
+void cq_keeper_stop(struct cq_group *group);

@@ -1,0 +1,30 @@
+/* The rendezvous: until ranks share memory, each has a socket to rank 0, which gathers how they have fared
+ * and gives all the same verdict. */
+#pragma once
+
+#include "base/settings.h"
+#include "boot/id.h"
+
+/* Who is joining what. */
+struct cq_seat {
+    struct cq_id id;
+    int rank;
+    int size;
+    uint64_t timeout;
+    struct cq_settings settings;
+};
+
+struct cq_star {
+    const struct cq_seat *seat;
+    uint64_t deadline;
+    bool is_hub;
+    int link[CQ_MAX_RANKS]; /* at the hub, to each other rank; elsewhere link[0], to the hub */
+};
+
+/* Both calls take this rank's status so far, explained by cq_error(), and return the shared verdict. */
+
+/* Connects the ranks, and checks that they agree on the size and the settings. Rank 0 gives `*fd`; the others
+ * get a duplicate, or CQ_NO_FD with an error. The star must be closed whatever the result. */
+cliq_status cq_star_open(struct cq_star *star, const struct cq_seat *seat, cliq_status own, int *fd);
+cliq_status cq_star_agree(struct cq_star *star, cliq_status own);
+void cq_star_close(struct cq_star *star);

@@ -1,0 +1,48 @@
+#include "coll/host.h"
+
+#include "base/log.h"
+#include "base/machine.h"
+#include <stdlib.h>
+
+static void choose_limits(struct cq_host *host) {
+    const struct cq_group *group = host->group;
+    const size_t *cache = cq_member(group, 0)->place.cache_bytes;
+    const size_t size = (size_t)group->size;
+    const uint64_t chunk = group->seat.settings.value[CQ_SET_CHUNK];
+
+    host->tray_bytes = chunk != CQ_UNSET ? chunk : cq_min(cq_max(cache[1] / 8, size * 8 * CQ_KIB), CQ_MIB);
+    host->tray_bytes = cq_round_up(host->tray_bytes, cq_page_bytes());
+    host->one_shot_most = size == 2 ? 16 * CQ_KIB : 16 * CQ_KIB / size;
+    host->zero_copy_from = 16 * CQ_KIB;
+    host->stream_from = cache[2] / 2;
+    if (getenv("X1")) host->one_shot_most = atol(getenv("X1"));
+    if (getenv("XZ")) host->zero_copy_from = atol(getenv("XZ"));
+    if (getenv("XS")) host->stream_from = atol(getenv("XS"));
+}
+
+cliq_status cq_host_create(struct cq_host *host, struct cq_mailbox *mailbox, cliq_status own) {
+    struct cq_group *group = mailbox->group;
+    const struct cq_settings *settings = &group->seat.settings;
+    host->group = group;
+    if (own == CLIQ_OK)
+        own = cq_instruction_set_choose((enum cq_simd)settings->value[CQ_SET_SIMD], &host->set);
+    choose_limits(host);
+    CQ_TRY(cq_region_create_host(&host->stage, mailbox, 2 * host->tray_bytes, own));
+    cq_close(&host->stage.fd);
+    cq_log(settings, group->rank,
+           "host: %s; packets to %d bytes, one-shot to %zu, then two-shot in chunks of %zu; zero-copy in "
+           "windows from %zu; results bypass the cache from %zu; waits %s",
+           host->set->name, CQ_PACKET_BYTES, host->one_shot_most, host->tray_bytes, host->zero_copy_from,
+           host->stream_from, group->is_crowded ? "yield, since ranks share processors" : "spin first");
+    return CLIQ_OK;
+}
+
+void cq_host_destroy(struct cq_host *host) {
+    if (host->group)
+        cq_region_destroy(&host->stage);
+}
+
+cliq_status cq_host_barrier(struct cq_host *host, const struct cq_call *call) {
+    cq_call_begin(host->group, call->signature);
+    return cq_meet(host->group);
+}

@@ -1,0 +1,34 @@
+/* Collectives on host memory, between the ranks of one host. */
+#pragma once
+
+#include "boot/meet.h"
+#include "coll/call.h"
+#include "reduce/reduce.h"
+
+/* The limits come from rank 0's caches and from settings that all share, so all ranks select alike. */
+struct cq_host {
+    struct cq_group *group;
+    const struct cq_instruction_set *set;
+    struct cq_region stage;
+    size_t tray_bytes;     /* what a rank can stage for one meeting */
+    size_t one_shot_most;  /* up to here every rank reduces all of the message */
+    size_t zero_copy_from; /* from here, buffers in windows are used where they lie */
+    size_t stream_from;    /* from here, results bypass the cache */
+};
+
+/* A step of set-up; takes this rank's status so far and returns a shared verdict. */
+cliq_status cq_host_create(struct cq_host *host, struct cq_mailbox *mailbox, cliq_status own);
+void cq_host_destroy(struct cq_host *host);
+
+cliq_status cq_host_barrier(struct cq_host *host, const struct cq_call *call);
+cliq_status cq_host_allreduce(struct cq_host *host, const struct cq_call *call);
+
+/* A tray is a rank's staging memory for one meeting. It follows the same rules as the rank's slot. */
+CQ_INLINE char *cq_own_tray(const struct cq_host *host) {
+    const struct cq_group *group = host->group;
+    return host->stage.base + cq_turn(group, group->rank, group->step + 1) * host->tray_bytes;
+}
+
+CQ_INLINE const char *cq_peer_tray(const struct cq_host *host, int rank) {
+    return host->stage.base + cq_turn(host->group, rank, host->group->step) * host->tray_bytes;
+}

@@ -1,0 +1,131 @@
+/* The loops over whole buffers, for one vector instruction set. Included last; the including file then
+ * defines its table with CQ_VECTOR_SET. */
+#pragma once
+
+#include "reduce/lanes.h"
+
+CQ_INLINE vec load(const void *buffer, size_t offset) {
+    vec value;
+    memcpy(&value, (const char *)buffer + offset, sizeof value);
+    return value;
+}
+
+CQ_INLINE void store(void *buffer, size_t offset, vec value, bool streamed) {
+    if (streamed)
+        stream_store((char *)buffer + offset, value);
+    else
+        memcpy((char *)buffer + offset, &value, sizeof value);
+}
+
+CQ_INLINE bool streams(const struct cq_reduction *r, int out, size_t offset) {
+    return out < r->streamed && ((uintptr_t)r->out[out] + offset) % VECTOR_BYTES == 0;
+}
+
+/* Two ranks are the common case, and the one in which the loop's own overhead shows. */
+CQ_INLINE void reduce_two(cliq_type type, cliq_op op, const struct cq_reduction *r, size_t begin, size_t end,
+                          bool two_outs, bool stream_first, bool stream_second) {
+    const void *a = r->in[0];
+    const void *b = r->in[1];
+    void *first = r->out[0];
+    void *second = r->out[two_outs];
+    const double scale[2] = {op == CQ_SCALED_SUM ? r->scale[0] : 0, op == CQ_SCALED_SUM ? r->scale[1] : 0};
+#pragma GCC unroll 2
+    for (size_t at = begin; at < end; at += VECTOR_BYTES) {
+        wide total =
+            combine(type, op, term(type, op, load(a, at), scale, 0), term(type, op, load(b, at), scale, 1));
+        vec result = finish(type, op, total, 2);
+        store(first, at, result, stream_first);
+        if (two_outs)
+            store(second, at, result, stream_second);
+    }
+}
+
+/* Takes `width` vectors from each buffer in turn. */
+CQ_INLINE void reduce_many(cliq_type type, cliq_op op, struct cq_reduction r, size_t begin, size_t end,
+                           size_t width) {
+    enum { WIDEST = 4 };
+    for (size_t at = begin; at < end; at += width * VECTOR_BYTES) {
+        wide total[WIDEST];
+        vec result[WIDEST];
+#pragma GCC unroll 4
+        for (size_t i = 0; i < width; i++)
+            total[i] = term(type, op, load(r.in[0], at + i * VECTOR_BYTES), r.scale, 0);
+        for (int in = 1; in < r.ins; in++) {
+#pragma GCC unroll 4
+            for (size_t i = 0; i < width; i++)
+                total[i] = combine(type, op, total[i],
+                                   term(type, op, load(r.in[in], at + i * VECTOR_BYTES), r.scale, in));
+        }
+#pragma GCC unroll 4
+        for (size_t i = 0; i < width; i++)
+            result[i] = finish(type, op, total[i], r.ins);
+        for (int out = 0; out < r.outs; out++) {
+            void *to = r.out[out];
+            const bool streamed = streams(&r, out, at);
+#pragma GCC unroll 4
+            for (size_t i = 0; i < width; i++)
+                store(to, at + i * VECTOR_BYTES, result[i], streamed);
+        }
+    }
+}
+
+/* `begin` and `end` are byte offsets, a whole number of vectors apart. Only the reductions that programs
+ * spend their time in get the unrolled loops, which keeps the library small and quick to build. */
+CQ_INLINE void reduce_vectors(cliq_type type, cliq_op op, const struct cq_reduction *r, size_t begin,
+                              size_t end) {
+    const bool is_hot = type >= CLIQ_F16 && (op == CLIQ_SUM || op == CLIQ_AVG);
+    if (r->ins == 2 && r->outs <= 2) {
+        const bool two_outs = r->outs == 2;
+        if (is_hot && !r->streamed && two_outs)
+            reduce_two(type, op, r, begin, end, true, false, false);
+        else if (is_hot && !r->streamed)
+            reduce_two(type, op, r, begin, end, false, false, false);
+        else
+            reduce_two(type, op, r, begin, end, two_outs, streams(r, 0, begin),
+                       two_outs && streams(r, 1, begin));
+        return;
+    }
+    const size_t width = is_hot ? 4 / (size_t)parts_of(type) : 1;
+    const size_t middle = width > 1 ? end - (end - begin) % (width * VECTOR_BYTES) : begin;
+    reduce_many(type, op, *r, begin, middle, width);
+    reduce_many(type, op, *r, middle, end, 1);
+}
+
+CQ_INLINE void reduce_range(cliq_type type, cliq_op op, const struct cq_reduction *r, size_t begin,
+                            size_t end) {
+    cq_reduce_fn *const portable = cq_portable.reduce[type][op];
+    const size_t size = cq_types[type].size;
+    if (r->streamed) {
+        size_t to_boundary = -((uintptr_t)r->out[0] + begin * size) % CQ_LINE / size;
+        size_t aligned = cq_min(begin + to_boundary, end);
+        portable(r, begin, aligned);
+        begin = aligned;
+    }
+    const size_t tail = end - (end - begin) % (VECTOR_BYTES / size);
+    reduce_vectors(type, op, r, begin * size, tail * size);
+    if (r->streamed)
+        stream_fence();
+    if (tail < end)
+        portable(r, tail, end);
+}
+
+static void stream_copy(void *to, const void *from, size_t bytes) {
+    size_t at = cq_min(-(uintptr_t)to % CQ_LINE, bytes);
+    memcpy(to, from, at);
+#pragma GCC unroll 4
+    for (; at + VECTOR_BYTES <= bytes; at += VECTOR_BYTES)
+        store(to, at, load(from, at), true);
+    stream_fence();
+    memcpy((char *)to + at, (const char *)from + at, bytes - at);
+}
+
+#define DEFINE(type, op)                                                                                     \
+    static void reduce_##type##_##op(const struct cq_reduction *reduction, size_t begin, size_t end) {       \
+        reduce_range(type, op, reduction, begin, end);                                                       \
+    }
+#define LIST(type, op) [type][op] = reduce_##type##_##op,
+
+CQ_EACH_SCALAR_REDUCTION(DEFINE)
+
+#define CQ_VECTOR_SET(name)                                                                                  \
+    { name, stream_copy, {CQ_EACH_SCALAR_REDUCTION(LIST)}, }

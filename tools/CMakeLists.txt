@@ -1,0 +1,12 @@
+file(GLOB sources CONFIGURE_DEPENDS *.c run/*.c bench/*.c)
+add_executable(cliq_command ${sources})
+set_target_properties(cliq_command PROPERTIES OUTPUT_NAME cliq)
+target_include_directories(cliq_command PRIVATE .)
+target_link_libraries(cliq_command PRIVATE cliq_internals m ${CMAKE_DL_LIBS})
+
+if(CLIQ_HAS_CUDA)
+  add_library(bench-cuda MODULE bench/cuda.cu)
+  set_target_properties(bench-cuda PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/cliq)
+  target_include_directories(bench-cuda PRIVATE . ${PROJECT_SOURCE_DIR}/include)
+  add_dependencies(cliq_command bench-cuda)
+endif()

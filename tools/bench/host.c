@@ -1,0 +1,171 @@
+/* Times single calls on host memory. As in a real program, each rank writes its input before a call and reads
+ * its output after it; buffers left untouched would flatter the paths that make no copy. */
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "bench/bench.h"
+
+enum contender { PRIVATE, WINDOW, PEER, CONTENDERS };
+enum { MOST_CALLS = 1000 };
+
+#define ROUND_LENGTH (4 * CQ_MILLISECOND)
+
+struct arena {
+    const struct bench *bench;
+    struct pattern own, result;
+    char *in[CONTENDERS], *out[CONTENDERS];
+    _Atomic uint64_t *ball; /* a cache line that ranks 0 and 1 pass to and fro */
+    uint64_t passes;
+    size_t phase;
+};
+
+/* The time in which a cache line crosses from one core to another. It moves every latency with it, and on a
+ * virtual machine it changes whenever the host moves a processor. */
+static double crossing_ns(struct arena *arena) {
+    enum { PASSES = 200, WARM_PASSES = 20, PATIENCE = 2000 };
+    cliq_comm *comm = arena->bench->comm;
+    const int rank = cliq_rank(comm);
+    uint64_t start = 0;
+    if (rank > 1 || cliq_size(comm) != 2)
+        return 0;
+    for (int pass = 0; pass < WARM_PASSES + PASSES; pass++, arena->passes++) {
+        if (pass == WARM_PASSES)
+            start = cq_now();
+        if (pass % 2 != rank)
+            continue;
+        const uint64_t give_up_at = pass < 2 ? cq_deadline(60 * CQ_SECOND) : CQ_NEVER;
+        for (uint64_t polls = 0; atomic_load(arena->ball) != arena->passes; polls++) {
+            if (polls > PATIENCE)
+                sched_yield();
+            if (polls > PATIENCE && (polls > 100000000 || cq_now() > give_up_at))
+                quit(EXIT_FAILURE, "rank %d stopped answering", 1 - rank);
+        }
+        atomic_store_explicit(arena->ball, arena->passes + 1, memory_order_release);
+    }
+    return (double)(cq_now() - start) / PASSES;
+}
+
+static double time_call(struct arena *arena, enum contender contender, struct bench_call call) {
+    const struct bench *bench = arena->bench;
+    const size_t element = cliq_type_size(call.type);
+    const size_t bytes = call.count * element;
+    call.in = arena->in[contender];
+    call.out = arena->out[contender];
+    arena->phase += element; /* so that the result of an earlier call is a wrong one */
+    pattern_write(&arena->own, arena->phase, arena->in[contender], bytes);
+
+    must(cliq_barrier(bench->comm, CLIQ_NOW));
+    const uint64_t start = cq_now();
+    if (contender == PEER)
+        bench->peer->call(&call);
+    else
+        call_cliq(bench->comm, &call, CLIQ_NOW);
+    const uint64_t end = cq_now();
+
+    if (!pattern_matches(&arena->result, arena->phase, call.out, bytes))
+        quit(EXIT_FAILURE, "wrong result from %s at %zu bytes on rank %d",
+             contender == PEER ? bench->peer->name() : "cliq", bytes, cliq_rank(bench->comm));
+    return (double)(end - start) / 1e3;
+}
+
+/* Warms up, and returns how many calls fill a round. */
+static size_t calls_per_round(struct arena *arena, enum contender contender, struct bench_call call) {
+    time_call(arena, contender, call);
+    const uint64_t start = cq_now();
+    time_call(arena, contender, call);
+    int64_t calls = (int64_t)cq_min(cq_max(ROUND_LENGTH / (cq_now() - start + 1), 1), MOST_CALLS);
+    must(cliq_allreduce(arena->bench->comm, &calls, &calls, 1, CLIQ_I64, CLIQ_MIN, CLIQ_NOW));
+    return (size_t)calls;
+}
+
+struct outcome {
+    size_t bytes;
+    struct series series[CONTENDERS];
+    double crossing_ns;
+};
+
+/* The contenders take turns, round by round. */
+static void measure(struct arena *arena, struct bench_call call, struct outcome *outcome) {
+    const struct bench *bench = arena->bench;
+    const int contenders = bench->peer && bench->peer->supports(&call) ? CONTENDERS : PEER;
+    size_t calls[CONTENDERS];
+    double crossings[MOST_ROUNDS];
+    double times[MOST_CALLS];
+    for (int contender = 0; contender < contenders; contender++)
+        calls[contender] = calls_per_round(arena, contender, call);
+    for (int round = 0; round < bench->rounds; round++) {
+        crossings[round] = crossing_ns(arena);
+        for (int contender = 0; contender < contenders; contender++) {
+            time_call(arena, contender, call); /* the caches still hold the last contender's buffers */
+            for (size_t i = 0; i < calls[contender]; i++)
+                times[i] = time_call(arena, contender, call);
+            series_add_round(&outcome->series[contender], bench->comm, times, calls[contender]);
+        }
+    }
+    outcome->bytes = call.count * cliq_type_size(call.type);
+    outcome->crossing_ns = median(crossings, (size_t)bench->rounds);
+}
+
+static void sweep(struct arena *arena, enum bench_collective collective, const size_t *sizes, int size_count) {
+    static const char *const scenarios[] = {"host-private", "host-window"};
+    static const char *const headings[] = {"host, private buffers", "host, buffers in a window"};
+    const struct bench *bench = arena->bench;
+    const bool has_data = collective != BENCH_BARRIER;
+    const int count = has_data ? size_count : 1;
+    struct outcome *outcomes = allocate((size_t)count * sizeof *outcomes);
+    for (int i = 0; i < count; i++) {
+        const size_t elements = has_data ? sizes[i] / cliq_type_size(bench->type) : 0;
+        measure(arena, (struct bench_call){collective, .count = elements, .type = bench->type, .op = bench->op},
+                &outcomes[i]);
+    }
+    for (int contender = PRIVATE; cliq_rank(bench->comm) == 0 && contender <= (has_data ? WINDOW : PRIVATE);
+         contender++) {
+        for (struct outcome *outcome = outcomes; outcome < outcomes + count; outcome++) {
+            struct series *peer = outcome->series[PEER].count ? &outcome->series[PEER] : NULL;
+            report_row(bench, &(struct row){collective, scenarios[contender], has_data ? headings[contender] : "host",
+                                            outcome->bytes, &outcome->series[contender], peer,
+                                            .crossing_ns = outcome->crossing_ns});
+        }
+    }
+    for (int i = 0; i < count * CONTENDERS; i++)
+        series_clear(&outcomes[i / CONTENDERS].series[i % CONTENDERS]);
+    free(outcomes);
+}
+
+void bench_host(const struct bench *bench) {
+    static const size_t default_sizes[] = {8,           64,           CQ_KIB, 4 * CQ_KIB, 16 * CQ_KIB,
+                                           64 * CQ_KIB, 256 * CQ_KIB, CQ_MIB, 4 * CQ_MIB, 16 * CQ_MIB,
+                                           64 * CQ_MIB};
+    const size_t *sizes = bench->size_count ? bench->sizes : default_sizes;
+    const int rank = cliq_rank(bench->comm);
+    int size_count = bench->size_count ? bench->size_count : (int)CQ_COUNT_OF(default_sizes);
+    while (!bench->size_count && sizes[size_count - 1] * (size_t)cliq_size(bench->comm) > 256 * CQ_MIB)
+        size_count--;
+    size_t largest = 0;
+    for (int i = 0; i < size_count; i++)
+        largest = cq_max(largest, cq_round_up(sizes[i], 4 * CQ_KIB));
+
+    cliq_win *buffers;
+    cliq_win *court;
+    must(cliq_win_create(bench->comm, 2 * largest, CLIQ_HOST, NULL, &buffers));
+    must(cliq_win_create(bench->comm, sizeof(uint64_t), CLIQ_HOST, NULL, &court));
+    struct arena *arena = allocate(sizeof *arena);
+    *arena = (struct arena){.bench = bench, .ball = cliq_win_ptr(court, 0)};
+    pattern_of_rank(&arena->own, bench->type, bench->op, rank);
+    pattern_of_result(&arena->result, bench->type, bench->op, cliq_size(bench->comm));
+    arena->in[PRIVATE] = arena->in[PEER] = allocate(2 * largest);
+    arena->in[WINDOW] = cliq_win_ptr(buffers, rank);
+    for (int contender = 0; contender < CONTENDERS; contender++)
+        arena->out[contender] = arena->in[contender] + largest;
+
+    for (int collective = 0; collective < BENCH_COLLECTIVES; collective++) {
+        if (bench->collectives >> collective & 1)
+            sweep(arena, collective, sizes, size_count);
+    }
+    free(arena->in[PRIVATE]);
+    free(arena);
+    must(cliq_win_free(court));
+    must(cliq_win_free(buffers));
+}
