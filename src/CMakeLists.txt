@@ -7,9 +7,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   target_sources(cliq_objects PRIVATE reduce/neon.c)
 else()
   target_sources(cliq_objects PRIVATE reduce/avx2.c reduce/avx512.c)
-  set_source_files_properties(reduce/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+  set_source_files_properties(reduce/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c;-mprfchw")
   set_source_files_properties(reduce/avx512.c PROPERTIES COMPILE_OPTIONS
-                              "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl")
+                              "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mprfchw")
 endif()
 
 if(CLIQ_HAS_CUDA)

@@ -36,6 +36,7 @@ struct round {
     struct report verdict;
     cq_ranks heard;
     int settled; /* ranks that have been heard, turned away or buried */
+    int *fd;     /* what goes with a good verdict */
     int listener;
     int callers;
     int caller[MOST_CALLERS];
@@ -118,6 +119,7 @@ static void decide(struct round *round, cliq_status status) {
     round->verdict.status = (int32_t)status;
     snprintf(round->verdict.message, sizeof round->verdict.message, "%s", cq_error());
     star->deadline = cq_min(star->deadline, cq_deadline(LINGER));
+    cq_close(round->fd); /* if descriptors ran out, this makes room to tell the others */
 }
 
 static void tell_of_failure(struct round *round) {
@@ -185,8 +187,10 @@ static void hear_callers(struct round *round) {
         int link;
         const cliq_status accepted = cq_socket_accept(round->listener, &link);
         if (accepted != CLIQ_OK) {
-            if (accepted != CLIQ_PENDING)
+            if (accepted != CLIQ_PENDING) {
                 decide(round, CQ_FAIL(accepted, "rank 0: %s", cq_error()));
+                cq_nap(CQ_MILLISECOND); /* the listener stays readable */
+            }
             return;
         }
         if (!hear_caller(round, link))
@@ -236,9 +240,9 @@ static void await_news(const struct round *round) {
     await_input(watched, count, round->star->deadline);
 }
 
-static cliq_status lead_round(struct cq_star *star, int listener, cliq_status own, int fd) {
+static cliq_status lead_round(struct cq_star *star, int listener, cliq_status own, int *fd) {
     const int size = star->seat->size;
-    struct round round = {star, make_report(star, own), cq_rank_bit(0), 1, listener, 0, {0}};
+    struct round round = {star, make_report(star, own), cq_rank_bit(0), 1, fd, listener};
     uint64_t next_probe = cq_deadline(PROBE_PERIOD);
     if (own != CLIQ_OK)
         star->deadline = cq_min(star->deadline, cq_deadline(LINGER));
@@ -268,7 +272,7 @@ static cliq_status lead_round(struct cq_star *star, int listener, cliq_status ow
         cq_close(&round.caller[--round.callers]);
 
     for (int rank = 1; round.verdict.status == CLIQ_OK && rank < size; rank++) {
-        const cliq_status sent = send_report(star->link[rank], &round.verdict, fd);
+        const cliq_status sent = send_report(star->link[rank], &round.verdict, *fd);
         if (sent != CLIQ_OK && sent != CLIQ_ERR_PEER) /* a death shows in the next step */
             decide(&round, CQ_FAIL(CLIQ_ERR_SYSTEM, "rank 0: %s", cq_error()));
     }
@@ -341,13 +345,13 @@ cliq_status cq_star_open(struct cq_star *star, const struct cq_seat *seat, cliq_
         return call_hub(star, &hub, own, NULL);
     CQ_TRY(listening);
     star->is_hub = true;
-    return lead_round(star, listener, own, *fd);
+    return lead_round(star, listener, own, fd);
 }
 
 cliq_status cq_star_agree(struct cq_star *star, cliq_status own) {
     star->deadline = cq_deadline(star->seat->timeout);
     if (star->is_hub)
-        return lead_round(star, CQ_NO_FD, own, CQ_NO_FD);
+        return lead_round(star, CQ_NO_FD, own, &(int){CQ_NO_FD});
     const struct report report = make_report(star, own);
     const cliq_status status = follow_round(star, &report, NULL);
     return status == CLIQ_PENDING ? fail_gone(0) : status;

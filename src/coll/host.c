@@ -2,7 +2,6 @@
 
 #include "base/log.h"
 #include "base/machine.h"
-#include <stdlib.h>
 
 static void choose_limits(struct cq_host *host) {
     const struct cq_group *group = host->group;
@@ -12,12 +11,9 @@ static void choose_limits(struct cq_host *host) {
 
     host->tray_bytes = chunk != CQ_UNSET ? chunk : cq_min(cq_max(cache[1] / 8, size * 8 * CQ_KIB), CQ_MIB);
     host->tray_bytes = cq_round_up(host->tray_bytes, cq_page_bytes());
-    host->one_shot_most = size == 2 ? 16 * CQ_KIB : 16 * CQ_KIB / size;
-    host->zero_copy_from = 16 * CQ_KIB;
-    host->stream_from = cache[2] / 2;
-    if (getenv("X1")) host->one_shot_most = atol(getenv("X1"));
-    if (getenv("XZ")) host->zero_copy_from = atol(getenv("XZ"));
-    if (getenv("XS")) host->stream_from = atol(getenv("XS"));
+    host->one_shot_most = 4 * CQ_KIB / size;
+    host->zero_copy_from = 8 * CQ_KIB;
+    host->stream_from = cq_max(cache[2] / (2 * size), cache[1]);
 }
 
 cliq_status cq_host_create(struct cq_host *host, struct cq_mailbox *mailbox, cliq_status own) {

@@ -10,6 +10,7 @@ struct cq_host {
     struct cq_group *group;
     const struct cq_instruction_set *set;
     struct cq_region stage;
+    uint64_t trays_passed; /* meetings that have used trays */
     size_t tray_bytes;     /* what a rank can stage for one meeting */
     size_t one_shot_most;  /* up to here every rank reduces all of the message */
     size_t zero_copy_from; /* from here, buffers in windows are used where they lie */
@@ -23,12 +24,12 @@ void cq_host_destroy(struct cq_host *host);
 cliq_status cq_host_barrier(struct cq_host *host, const struct cq_call *call);
 cliq_status cq_host_allreduce(struct cq_host *host, const struct cq_call *call);
 
-/* A tray is a rank's staging memory for one meeting. It follows the same rules as the rank's slot. */
+/* A tray is a rank's staging memory for one meeting, under the same rules as its slot. Trays take their turns
+ * only at meetings that use them: a barrier in between must not undo the swap that keeps them in the cache. */
 CQ_INLINE char *cq_own_tray(const struct cq_host *host) {
-    const struct cq_group *group = host->group;
-    return host->stage.base + cq_turn(group, group->rank, group->step + 1) * host->tray_bytes;
+    return host->stage.base + cq_turn(host->group, host->group->rank, host->trays_passed + 1) * host->tray_bytes;
 }
 
 CQ_INLINE const char *cq_peer_tray(const struct cq_host *host, int rank) {
-    return host->stage.base + cq_turn(host->group, rank, host->group->step) * host->tray_bytes;
+    return host->stage.base + cq_turn(host->group, rank, host->trays_passed) * host->tray_bytes;
 }

@@ -30,14 +30,17 @@ CQ_INLINE cliq_status meet_first(struct job *job) {
  * stage again, now that all know that the offer is not taken up. */
 CQ_INLINE cliq_status meet_staged(struct job *job) {
     struct cq_group *group = job->host->group;
-    if (job->has_met)
-        return cq_meet(group);
-    cq_own_slot(group)->packet.words[CQ_IN] = 0;
-    CQ_TRY(meet_first(job));
-    for (int rank = 0; rank < group->size; rank++) {
-        if (CQ_UNLIKELY(rank != group->rank && cq_peer_slot(group, rank)->packet.words[CQ_IN]))
-            return CLIQ_PENDING;
+    if (job->has_met) {
+        CQ_TRY(cq_meet(group));
+    } else {
+        cq_own_slot(group)->packet.words[CQ_IN] = 0;
+        CQ_TRY(meet_first(job));
+        for (int rank = 0; rank < group->size; rank++) {
+            if (CQ_UNLIKELY(rank != group->rank && cq_peer_slot(group, rank)->packet.words[CQ_IN]))
+                return CLIQ_PENDING;
+        }
     }
+    job->host->trays_passed++;
     return CLIQ_OK;
 }
 
@@ -108,7 +111,7 @@ static cliq_status two_shot_chunk(struct job *job, size_t at, size_t bytes) {
     job->out[0] = out + own.at;
     job->out[1] = cq_own_tray(host) + own.at;
     reduce(job, 2, streams, own.bytes);
-    CQ_TRY(cq_meet(host->group));
+    CQ_TRY(meet_staged(job));
 
     for (int distance = 1; distance < size; distance++) {
         const int rank = (own_rank + distance) % size;
@@ -156,6 +159,7 @@ static cliq_status by_zero_copy(struct job *job) {
         job->in[rank] = in + own.at;
         job->out[rank] = out + own.at;
     }
+    job->reduction.prefetch = true;
     reduce(job, group->size, call->bytes >= job->host->stream_from ? group->size : 0, own.bytes);
     return cq_meet_last(group);
 }

@@ -21,9 +21,26 @@ CQ_INLINE bool streams(const struct cq_reduction *r, int out, size_t offset) {
     return out < r->streamed && ((uintptr_t)r->out[out] + offset) % VECTOR_BYTES == 0;
 }
 
+#define PREFETCH_DISTANCE ((size_t)1024)
+
+/* Never beyond `end`: that would take lines away from the rank that is writing them. */
+CQ_INLINE void prefetch_line(const struct cq_reduction *r, size_t at, size_t end) {
+    if (at >= end)
+        return;
+    for (int out = r->streamed; out < r->outs; out++)
+        __builtin_prefetch((char *)r->out[out] + at, 1);
+    for (int in = 0; in < r->ins; in++)
+        __builtin_prefetch((const char *)r->in[in] + at, 0);
+}
+
+static __attribute__((noinline)) void prefetch_start(const struct cq_reduction *r, size_t begin, size_t end) {
+    for (size_t at = begin; at < cq_min(begin + PREFETCH_DISTANCE, end); at += CQ_LINE)
+        prefetch_line(r, at, end);
+}
+
 /* Two ranks are the common case, and the one in which the loop's own overhead shows. */
 CQ_INLINE void reduce_two(cliq_type type, cliq_op op, const struct cq_reduction *r, size_t begin, size_t end,
-                          bool two_outs, bool stream_first, bool stream_second) {
+                          bool two_outs, bool prefetch, bool stream_first, bool stream_second) {
     const void *a = r->in[0];
     const void *b = r->in[1];
     void *first = r->out[0];
@@ -31,6 +48,15 @@ CQ_INLINE void reduce_two(cliq_type type, cliq_op op, const struct cq_reduction 
     const double scale[2] = {op == CQ_SCALED_SUM ? r->scale[0] : 0, op == CQ_SCALED_SUM ? r->scale[1] : 0};
 #pragma GCC unroll 2
     for (size_t at = begin; at < end; at += VECTOR_BYTES) {
+        const size_t ahead = at + PREFETCH_DISTANCE;
+        if (prefetch && at % CQ_LINE < VECTOR_BYTES && ahead < end) {
+            __builtin_prefetch((const char *)a + ahead, 0);
+            __builtin_prefetch((const char *)b + ahead, 0);
+            if (!stream_first)
+                __builtin_prefetch((char *)first + ahead, 1);
+            if (!stream_second)
+                __builtin_prefetch((char *)second + ahead, 1);
+        }
         wide total =
             combine(type, op, term(type, op, load(a, at), scale, 0), term(type, op, load(b, at), scale, 1));
         vec result = finish(type, op, total, 2);
@@ -47,6 +73,8 @@ CQ_INLINE void reduce_many(cliq_type type, cliq_op op, struct cq_reduction r, si
     for (size_t at = begin; at < end; at += width * VECTOR_BYTES) {
         wide total[WIDEST];
         vec result[WIDEST];
+        for (size_t line = 0; r.prefetch && line < width * VECTOR_BYTES; line += CQ_LINE)
+            prefetch_line(&r, at + line + PREFETCH_DISTANCE, end);
 #pragma GCC unroll 4
         for (size_t i = 0; i < width; i++)
             total[i] = term(type, op, load(r.in[0], at + i * VECTOR_BYTES), r.scale, 0);
@@ -74,14 +102,19 @@ CQ_INLINE void reduce_many(cliq_type type, cliq_op op, struct cq_reduction r, si
 CQ_INLINE void reduce_vectors(cliq_type type, cliq_op op, const struct cq_reduction *r, size_t begin,
                               size_t end) {
     const bool is_hot = type >= CLIQ_F16 && (op == CLIQ_SUM || op == CLIQ_AVG);
+    if (r->prefetch)
+        prefetch_start(r, begin, end);
     if (r->ins == 2 && r->outs <= 2) {
         const bool two_outs = r->outs == 2;
-        if (is_hot && !r->streamed && two_outs)
-            reduce_two(type, op, r, begin, end, true, false, false);
-        else if (is_hot && !r->streamed)
-            reduce_two(type, op, r, begin, end, false, false, false);
+        const bool is_plain = is_hot && !r->streamed && !r->prefetch;
+        if (is_plain && two_outs)
+            reduce_two(type, op, r, begin, end, true, false, false, false);
+        else if (is_plain)
+            reduce_two(type, op, r, begin, end, false, false, false, false);
+        else if (is_hot && !r->streamed && two_outs)
+            reduce_two(type, op, r, begin, end, true, true, false, false);
         else
-            reduce_two(type, op, r, begin, end, two_outs, streams(r, 0, begin),
+            reduce_two(type, op, r, begin, end, two_outs, r->prefetch, streams(r, 0, begin),
                        two_outs && streams(r, 1, begin));
         return;
     }

@@ -1,0 +1,174 @@
+/* Streams that wait for ranks which die, stall, disagree or abort: they drain, and the context stays usable. */
+#include <signal.h>
+
+#include "gpu/support.h"
+
+/* Half of the tests' CLIQ_TIMEOUT, so an error within it did not come from the deadline. */
+#define PROMPTLY 10.0
+
+static void check_drains(struct gpu_rank *g, double start, cliq_status status, const char *words) {
+    EXPECT(finish(g), status, words);
+    CHECK(seconds_now() - start < PROMPTLY);
+    EXPECT(queue_sum(g, g->memory, g->memory, 1), status, words);
+    EXPECT(cliq_barrier(g->comm, CLIQ_NOW), status, words);
+    fill(g, g->memory + 6 * MIB, 9, 100);
+    check_filled(g, g->memory + 6 * MIB, 9, 100);
+}
+
+static void queue_until_refused(const struct gpu_rank *g, int calls) {
+    for (int call = 0; call < calls && queue_sum(g, g->memory, g->memory, call % 2 ? 10 : MIB) == CLIQ_OK; call++) {
+    }
+}
+
+static void die_with_calls_queued(struct gpu_rank *g) {
+    const int victim = *(int *)g->data;
+    begin_capture(g);
+    queue_until_refused(g, 4);
+    cudaGraphExec_t graph = end_capture(g);
+    const double start = seconds_now();
+    if (g->rank == victim) {
+        queue_until_refused(g, 20);
+        sleep_for(0.05);
+        raise(SIGKILL);
+    }
+    queue_until_refused(g, 1000);
+    for (int replay = 0; replay < 20; replay++)
+        CUDA(cudaGraphLaunch(graph, g->stream));
+    check_drains(g, start, CLIQ_ERR_PEER, rank_text(victim));
+    CUDA(cudaGraphExecDestroy(graph));
+}
+
+TEST(a_process_is_killed_with_calls_queued) {
+    for (int victim = 0; victim < 2; victim++)
+        RUN_GPU(3, die_with_calls_queued, .victims = UINT64_C(1) << victim, .data = &victim);
+}
+
+static void leave(struct gpu_rank *g) {
+    OK(cliq_comm_free(g->comm));
+    g->self->comm = NULL;
+}
+
+static void leave_early(struct gpu_rank *g) {
+    const double start = seconds_now();
+    if (g->rank == 1) {
+        leave(g);
+        return;
+    }
+    queue_until_refused(g, 100);
+    check_drains(g, start, CLIQ_ERR_PEER, "rank 1 freed");
+}
+
+static void leave_with_calls_queued(struct gpu_rank *g) {
+    const double start = seconds_now();
+    if (g->rank == 1) {
+        queue_until_refused(g, 100);
+        leave(g);
+        CHECK(cudaStreamQuery(g->stream) == cudaSuccess && seconds_now() - start < PROMPTLY);
+        return;
+    }
+    while (cliq_comm_status(g->comm, NULL) == CLIQ_OK && seconds_now() - start < PROMPTLY)
+        sleep_for(0.01);
+    check_drains(g, start, CLIQ_ERR_PEER, "rank 1 freed");
+}
+
+TEST(a_rank_frees_the_communicator_too_early) {
+    for (int threads = 0; threads < 2; threads++) {
+        RUN_GPU(2, leave_early, threads);
+        RUN_GPU(2, leave_with_calls_queued, threads);
+    }
+}
+
+static void finish_and_leave(struct gpu_rank *g) {
+    for (int round = 0; round < 20; round++) {
+        struct gpu_rank fresh = *g;
+        OK(cliq_comm_create(&g->self->id, g->rank, g->size, NULL, &fresh.comm));
+        OK(cliq_barrier(fresh.comm, cliq_on(g->stream)));
+        OK(finish(&fresh));
+        if (g->rank == round % g->size) {
+            sleep_for(0.03);
+            OK(finish(&fresh));
+        }
+        OK(cliq_comm_free(fresh.comm));
+    }
+}
+
+TEST(a_rank_that_has_done_its_part_causes_no_error) {
+    RUN_GPU(3, finish_and_leave);
+    RUN_GPU(3, finish_and_leave, .threads = true);
+}
+
+static void stall(struct gpu_rank *g) {
+    /* Neither a call that sits behind other work, nor a long run of calls, is a stall. */
+    OK(cliq_barrier(g->comm, CLIQ_NOW));
+    if (!g->is_thread) /* one process runs its host functions one after another */
+        delay(g->stream, 1300);
+    queue_until_refused(g, g->is_thread ? 10 : 60000);
+    OK(finish(g));
+
+    const int absent = *(int *)g->data;
+    const double start = seconds_now();
+    fill(g, g->memory, 4, 10);
+    if (g->rank != absent)
+        queue_until_refused(g, 10);
+    while (g->rank == absent && cliq_comm_status(g->comm, NULL) == CLIQ_OK && seconds_now() - start < PROMPTLY)
+        sleep_for(0.01);
+    check_drains(g, start, CLIQ_ERR_TIMEOUT, rank_text(absent));
+    CHECK(seconds_now() - start > 0.9);
+    check_filled(g, g->memory, 4, 10);
+}
+
+TEST(a_stalled_rank_is_named_at_the_deadline) {
+    for (int absent = 0; absent < 2; absent++)
+        RUN_GPU(2, stall, .timeout = 1, .data = &absent);
+    RUN_GPU(3, stall, .threads = true, .timeout = 1, .data = &(int){2});
+}
+
+static void disagree_once(const struct gpu_rank *g, int way) {
+    static const char *const words[][2] = {{"count 409600", "count 409598"}, {"count 8,", "count 409600"},
+                                           {"i32", "f32"},                   {"sum", "max"},
+                                           {"allreduce", "barrier"},         {"different windows", "rank 1"}};
+    const bool is_odd = g->rank == 1;
+    cliq_comm *comm;
+    cliq_win *wins[2];
+    OK(cliq_comm_create(&g->self->id, g->rank, g->size, NULL, &comm));
+    for (int i = 0; i < 2; i++)
+        OK(cliq_win_create(comm, 2 * MIB, CLIQ_DEVICE, NULL, &wins[i]));
+    void *buffer = cliq_win_ptr(wins[is_odd && way == 5], g->rank);
+    fill(g, buffer, 1, 409600);
+    const size_t count = is_odd && way < 2 ? (size_t[]){409598, 8}[way] : way == 2 ? 100 : 409600;
+    OK(is_odd && way == 4 ? cliq_barrier(comm, cliq_on(g->stream))
+                          : cliq_allreduce(comm, buffer, buffer, count, is_odd && way == 2 ? CLIQ_F32 : CLIQ_I32,
+                                           is_odd && way == 3 ? CLIQ_MAX : CLIQ_SUM, cliq_on(g->stream)));
+    cliq_allreduce(comm, buffer, buffer, 409600, CLIQ_I32, CLIQ_SUM, cliq_on(g->stream)); /* must do nothing */
+    CUDA(cudaStreamSynchronize(g->stream));
+    EXPECT(cliq_comm_status(comm, NULL), CLIQ_ERR_MISMATCH, words[way][0], words[way][1]);
+    check_filled(g, buffer, 1, 409600);
+    OK(cliq_win_free(wins[0]));
+    OK(cliq_win_free(wins[1]));
+    OK(cliq_comm_free(comm));
+}
+
+static void disagree(struct gpu_rank *g) {
+    for (int way = 0; way < 6; way++)
+        disagree_once(g, way);
+}
+
+TEST(calls_that_disagree_touch_nothing) {
+    RUN_GPU(2, disagree);
+    RUN_GPU(2, disagree, .threads = true);
+}
+
+static void abort_instead(struct gpu_rank *g) {
+    const double start = seconds_now();
+    if (g->rank == 1) {
+        sleep_for(0.1);
+        OK(cliq_comm_abort(g->comm, 3, "enough", 0));
+    }
+    queue_until_refused(g, 100);
+    check_drains(g, start, CLIQ_ERR_ABORTED, "enough");
+}
+
+TEST(an_abort_releases_the_streams) {
+    RUN_GPU(3, abort_instead);
+    RUN_GPU(3, abort_instead, .threads = true);
+}

@@ -1,0 +1,52 @@
+/* Jobs whose ranks use a real GPU. */
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "support/ranks.h"
+
+#define CUDA(call) check_cuda(__FILE__, __LINE__, #call, call)
+void check_cuda(const char *file, int line, const char *text, cudaError_t error);
+
+/* What every rank of a GPU job has: a stream, and a device window that it sees through `memory`. */
+struct gpu_rank {
+    struct rank *self;
+    cliq_comm *comm;
+    int rank, size;
+    bool is_thread;
+    cudaStream_t stream;
+    cliq_win *win; /* freed when the body returns, unless the body has set it to NULL */
+    char *memory;
+    void *data;
+};
+
+struct gpu_job {
+    int size;
+    void (*body)(struct gpu_rank *);
+    bool threads;
+    size_t window_bytes; /* by default 8 MiB */
+    double timeout;
+    uint64_t victims;
+    void *data;
+};
+
+/* Skips the test if there is no GPU. Leaves the caller free of CUDA, so that it can go on forking. */
+void need_gpu(void);
+void run_gpu_job(struct gpu_job job);
+#define RUN_GPU(...) run_gpu_job((struct gpu_job){__VA_ARGS__})
+
+/* Both wait for the rank's stream. */
+void upload(const struct gpu_rank *g, void *to, const void *from, size_t bytes);
+void download(const struct gpu_rank *g, void *to, const void *from, size_t bytes);
+void fill(const struct gpu_rank *g, void *buffer, int32_t value, size_t count);
+void check_filled(const struct gpu_rank *g, const void *buffer, int32_t value, size_t count);
+
+/* Queues an i32 sum. */
+cliq_status queue_sum(const struct gpu_rank *g, const void *in, void *out, size_t count);
+/* Waits for the stream, and returns the communicator's status. */
+cliq_status finish(const struct gpu_rank *g);
+/* Holds a stream up for a while. */
+void delay(cudaStream_t stream, unsigned milliseconds);
+
+void begin_capture(const struct gpu_rank *g);
+cudaGraphExec_t end_capture(const struct gpu_rank *g);

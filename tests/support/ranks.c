@@ -1,0 +1,75 @@
+#include "support/ranks.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+struct seat {
+    const struct job *job;
+    struct rank rank;
+    pthread_t thread;
+    pid_t pid;
+};
+
+const char *rank_text(int rank) {
+    static _Thread_local char text[32];
+    snprintf(text, sizeof text, "rank %d", rank);
+    return text;
+}
+
+static void *be_rank(void *argument) {
+    struct seat *seat = argument;
+    struct rank *rank = &seat->rank;
+    const cliq_options options = {sizeof options, .timeout = seat->job->timeout};
+    if (seat->job->before)
+        seat->job->before(rank);
+    if (!seat->job->by_hand)
+        OK(cliq_comm_create(&rank->id, rank->rank, rank->size, &options, &rank->comm));
+    seat->job->body(rank);
+    OK(cliq_comm_free(rank->comm));
+    return NULL;
+}
+
+static void run_processes(const struct job *job, struct seat *seats) {
+    fflush(NULL);
+    for (int rank = 0; rank < job->size; rank++) {
+        CHECK((seats[rank].pid = fork()) >= 0);
+        if (seats[rank].pid == 0) {
+            prctl(PR_SET_PDEATHSIG, SIGKILL);
+            be_rank(&seats[rank]);
+            exit(EXIT_SUCCESS);
+        }
+    }
+    for (uint64_t are_victims = 0; are_victims <= 1; are_victims++) {
+        for (int rank = 0; rank < job->size; rank++) {
+            int status;
+            if ((job->victims >> rank & 1) != are_victims)
+                continue;
+            if (are_victims)
+                kill(seats[rank].pid, SIGKILL);
+            CHECK(waitpid(seats[rank].pid, &status, 0) == seats[rank].pid);
+            CHECK_THAT(are_victims ? WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL : status == 0,
+                       "rank %d of %d ended with wait status %#x", rank, job->size, (unsigned)status);
+        }
+    }
+}
+
+void run_job(struct job job) {
+    struct seat seats[CLIQ_MAX_HOST_RANKS];
+    cliq_id id;
+    OK(cliq_id_create(NULL, &id));
+    for (int rank = 0; rank < job.size; rank++)
+        seats[rank] = (struct seat){&job, {rank, job.size, id, NULL, job.data}};
+    if (!job.threads) {
+        run_processes(&job, seats);
+        return;
+    }
+    for (int rank = 0; rank < job.size; rank++)
+        CHECK(pthread_create(&seats[rank].thread, NULL, be_rank, &seats[rank]) == 0);
+    for (int rank = 0; rank < job.size; rank++)
+        CHECK(pthread_join(seats[rank].thread, NULL) == 0);
+}
