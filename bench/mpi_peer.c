@@ -45,7 +45,8 @@ static MPI_Op op_of(cliq_op op) {
 }
 
 static bool supports(const struct bench_call *call) {
-    return type_of(call->type) != MPI_DATATYPE_NULL && op_of(call->op) != MPI_OP_NULL && call->count <= INT_MAX;
+    return type_of(call->type) != MPI_DATATYPE_NULL && op_of(call->op) != MPI_OP_NULL &&
+           call->count <= INT_MAX;
 }
 
 /* MPI's default error handler ends the job. */

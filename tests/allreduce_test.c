@@ -42,7 +42,8 @@ static void check_random_call(const struct rank *self, const struct places *plac
     uint64_t alike = random_next(shared);
     uint64_t *chooser = random_below(shared, 4) ? &alike : &own;
     const size_t alignment = alignment_of(type);
-    char *in = places->base[random_below(chooser, 3)] + MARGIN / 2 + random_below(&own, 64 / alignment) * alignment;
+    char *in =
+        places->base[random_below(chooser, 3)] + MARGIN / 2 + random_below(&own, 64 / alignment) * alignment;
     char *out = places->base[random_below(chooser, 3)] + places->half + MARGIN / 2 +
                 random_below(&own, 64 / alignment) * alignment;
     if (random_below(chooser, 3) == 0)
@@ -116,9 +117,11 @@ static void sum_in_place(const struct rank *self, unsigned char *buffer, size_t 
         memcpy(buffer + at, pattern, count - at < PERIOD ? count - at : PERIOD);
     OK(cliq_allreduce(self->comm, buffer, buffer, count, CLIQ_U8, CLIQ_SUM, CLIQ_NOW));
     for (size_t i = 0; i < PERIOD; i++)
-        pattern[i] = (unsigned char)(i % 251 * (size_t)self->size + (size_t)(self->size * (self->size - 1) / 2));
+        pattern[i] =
+            (unsigned char)(i % 251 * (size_t)self->size + (size_t)(self->size * (self->size - 1) / 2));
     for (size_t at = 0; at < count; at += PERIOD)
-        CHECK_THAT(memcmp(buffer + at, pattern, count - at < PERIOD ? count - at : PERIOD) == 0, "at %zu", at);
+        CHECK_THAT(memcmp(buffer + at, pattern, count - at < PERIOD ? count - at : PERIOD) == 0, "at %zu",
+                   at);
 }
 
 static void sum_large_buffers(struct rank *self) {
@@ -140,7 +143,8 @@ TEST(more_than_two_to_the_31_elements) {
     RUN(2, sum_large_buffers, .data = &(size_t){((size_t)1 << 31) + 4099});
 }
 
-/* No pause between calls of changing sizes: a rank that runs ahead must not spoil what another still reads. */
+/* No pause between calls of changing sizes: a rank that runs ahead must not spoil what another still reads.
+ */
 static void hurry(struct rank *self) {
     enum { MOST = 3000 };
     int32_t values[MOST];
@@ -160,7 +164,8 @@ static void hurry(struct rank *self) {
 TEST(calls_of_changing_sizes_back_to_back) {
     RUN(2, hurry);
     RUN(3, hurry);
-    setenv("CLIQ_SPIN", "0", 1); /* every wait sleeps, so a lost wake-up would cost this test its time limit */
+    setenv("CLIQ_SPIN", "0",
+           1); /* every wait sleeps, so a lost wake-up would cost this test its time limit */
     RUN(3, hurry);
 }
 

@@ -26,7 +26,8 @@ static void misuse_allreduce(cliq_comm *comm) {
     for (cliq_type type = CLIQ_BYTE; cliq_type_name(type); type++) {
         for (cliq_op op = CLIQ_SUM; cliq_op_name(op); op++) {
             if (!makes_sense(type, op))
-                REFUSED(cliq_allreduce(comm, NULL, NULL, 0, type, op, CLIQ_NOW), cliq_type_name(type), cliq_op_name(op));
+                REFUSED(cliq_allreduce(comm, NULL, NULL, 0, type, op, CLIQ_NOW), cliq_type_name(type),
+                        cliq_op_name(op));
         }
     }
 }
@@ -80,7 +81,8 @@ TEST(bad_arguments_at_creation) {
     REFUSED(cliq_init(&(cliq_options){sizeof(cliq_options), .timeout = -2}, &comm), "timeout");
     REFUSED(cliq_init(&(cliq_options){sizeof(cliq_options), .timeout = NAN}, &comm), "timeout");
     REFUSED(cliq_init(&(cliq_options){sizeof(cliq_options), .gpu = -2}, &comm), "gpu");
-    CHECK(cliq_init(&(cliq_options){sizeof(cliq_options), .gpu = CLIQ_GPU(999)}, &comm) > CLIQ_PENDING && !comm);
+    CHECK(cliq_init(&(cliq_options){sizeof(cliq_options), .gpu = CLIQ_GPU(999)}, &comm) > CLIQ_PENDING &&
+          !comm);
     id.bytes[20] ^= 1;
     REFUSED(cliq_comm_create(&id, 0, 1, NULL, &comm), "damaged");
 }
@@ -100,11 +102,13 @@ TEST(option_structs_may_be_older_or_newer) {
 }
 
 TEST(queries_accept_anything) {
-    CHECK(cliq_rank(NULL) == -1 && cliq_size(NULL) == -1 && !cliq_win_ptr(NULL, 0) && cliq_win_size(NULL) == 0);
+    CHECK(cliq_rank(NULL) == -1 && cliq_size(NULL) == -1 && !cliq_win_ptr(NULL, 0) &&
+          cliq_win_size(NULL) == 0);
     OK(cliq_comm_free(NULL));
     OK(cliq_win_free(NULL));
     CHECK(cliq_type_size((cliq_type)99) == 0 && !cliq_type_name((cliq_type)99) && !cliq_op_name(99));
-    CHECK(strcmp(cliq_status_name(CLIQ_ERR_TRUNCATED), "CLIQ_ERR_TRUNCATED") == 0 && cliq_status_name((cliq_status)99));
+    CHECK(strcmp(cliq_status_name(CLIQ_ERR_TRUNCATED), "CLIQ_ERR_TRUNCATED") == 0 &&
+          cliq_status_name((cliq_status)99));
 }
 
 static void *enter_barrier(void *comm) {

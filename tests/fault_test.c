@@ -137,7 +137,8 @@ static void stall(struct rank *self) {
         raise(SIGSTOP);
     const double start = seconds_now();
     const double spent = processor_seconds();
-    EXPECT(sum(self, &(float){0}, 1), CLIQ_ERR_TIMEOUT, "rank 1 and rank 3", "allreduce(count 1", "CLIQ_TIMEOUT");
+    EXPECT(sum(self, &(float){0}, 1), CLIQ_ERR_TIMEOUT, "rank 1 and rank 3", "allreduce(count 1",
+           "CLIQ_TIMEOUT");
     CHECK(seconds_now() - start > 0.5);
     CHECK(processor_seconds() - spent < 0.25); /* it slept */
     check_fault_stands(self, CLIQ_ERR_TIMEOUT, 1);
@@ -188,8 +189,9 @@ static void disagree(struct rank *self) {
     char *heap = allocate(2 * bytes);
     char *in = self->size > 2 ? cliq_win_ptr(win, self->rank) : heap;
     memset(in, 1, bytes);
-    EXPECT(own->count == SIZE_MAX ? cliq_barrier(self->comm, CLIQ_NOW)
-                                  : cliq_allreduce(self->comm, in, in + bytes, own->count, own->type, own->op, CLIQ_NOW),
+    EXPECT(own->count == SIZE_MAX
+               ? cliq_barrier(self->comm, CLIQ_NOW)
+               : cliq_allreduce(self->comm, in, in + bytes, own->count, own->type, own->op, CLIQ_NOW),
            CLIQ_ERR_MISMATCH, both[0].text, both[1].text, rank_text(self->size - 1), "collective 2");
     CHECK(!memchr(in + bytes, 1, bytes) && in[bytes] == 0);
     check_fault_stands(self, CLIQ_ERR_MISMATCH, -1);

@@ -14,7 +14,8 @@ static size_t usable_sets(const struct cq_instruction_set **sets) {
     return count;
 }
 
-static void check_random_case(const struct cq_instruction_set *set, cliq_type type, cliq_op op, uint64_t *state) {
+static void check_random_case(const struct cq_instruction_set *set, cliq_type type, cliq_op op,
+                              uint64_t *state) {
     static _Alignas(64) unsigned char inputs[MOST_INS][MOST_BYTES + SLACK];
     static _Alignas(64) unsigned char outputs[MOST_OUTS][MOST_BYTES + 2 * SLACK];
     static unsigned char wanted[MOST_BYTES];
@@ -50,7 +51,8 @@ static void check_random_case(const struct cq_instruction_set *set, cliq_type ty
         const unsigned char *result = out[i];
         check_elements(what, type, result, wanted, count);
         for (size_t beyond = 0; beyond < 64; beyond++)
-            CHECK_THAT(*(result - 1 - beyond) == GUARD && result[count * size + beyond] == GUARD, "%s overran", what);
+            CHECK_THAT(*(result - 1 - beyond) == GUARD && result[count * size + beyond] == GUARD,
+                       "%s overran", what);
     }
 }
 
@@ -105,26 +107,29 @@ TEST(known_results) {
         cliq_op op;
         uint64_t in[3], wanted;
     } cases[] = {
-        {CLIQ_BF16, CLIQ_SUM, {0x4380, 0x3f80, 0x3f80}, 0x4381},        /* 256 + 1 + 1, rounded once */
-        {CLIQ_F16, CLIQ_AVG, {0x7bff, 0x7bff, 0x7bff}, 0x7bff},         /* the sum does not overflow */
-        {CLIQ_F16, CLIQ_SUM, {0x7bff, 0x4c00, 0}, 0x7c00},              /* 65504 + 16 rounds to infinity */
-        {CLIQ_BF16, CLIQ_SUM, {1, 1, 1}, 3},                            /* subnormals are kept */
-        {CLIQ_F32, CLIQ_SUM, {0x4b800000, 0x3f800000, 0xcb800000}, 0},  /* (2^24 + 1) - 2^24, in rank order */
-        {CLIQ_F32, CLIQ_MIN, {0, 0x80000000, 0}, 0x80000000},           /* -0 is below +0 */
-        {CLIQ_F32, CLIQ_MAX, {0x3f800000, 0xff800001, 0}, 0x7fc00000},  /* a NaN wins, and is canonical */
-        {CLIQ_F8E4M3, CLIQ_SUM, {0x7e, 0x7e, 0}, 0x7e},                 /* 448 + 448 saturates */
-        {CLIQ_F8E5M2, CLIQ_SUM, {0xfc, 0, 0}, 0xfb},                    /* so does an infinity */
-        {CLIQ_U8, CLIQ_AVG, {200, 200, 200}, 29},                       /* the sum wraps to 88 */
-        {CLIQ_I32, CLIQ_AVG, {0xfffffffb, 0, 0}, 0xffffffff},           /* -5 / 3 is -1 */
+        {CLIQ_BF16, CLIQ_SUM, {0x4380, 0x3f80, 0x3f80}, 0x4381},       /* 256 + 1 + 1, rounded once */
+        {CLIQ_F16, CLIQ_AVG, {0x7bff, 0x7bff, 0x7bff}, 0x7bff},        /* the sum does not overflow */
+        {CLIQ_F16, CLIQ_SUM, {0x7bff, 0x4c00, 0}, 0x7c00},             /* 65504 + 16 rounds to infinity */
+        {CLIQ_BF16, CLIQ_SUM, {1, 1, 1}, 3},                           /* subnormals are kept */
+        {CLIQ_F32, CLIQ_SUM, {0x4b800000, 0x3f800000, 0xcb800000}, 0}, /* (2^24 + 1) - 2^24, in rank order */
+        {CLIQ_F32, CLIQ_MIN, {0, 0x80000000, 0}, 0x80000000},          /* -0 is below +0 */
+        {CLIQ_F32, CLIQ_MAX, {0x3f800000, 0xff800001, 0}, 0x7fc00000}, /* a NaN wins, and is canonical */
+        {CLIQ_F8E4M3, CLIQ_SUM, {0x7e, 0x7e, 0}, 0x7e},                /* 448 + 448 saturates */
+        {CLIQ_F8E5M2, CLIQ_SUM, {0xfc, 0, 0}, 0xfb},                   /* so does an infinity */
+        {CLIQ_U8, CLIQ_AVG, {200, 200, 200}, 29},                      /* the sum wraps to 88 */
+        {CLIQ_I32, CLIQ_AVG, {0xfffffffb, 0, 0}, 0xffffffff},          /* -5 / 3 is -1 */
         {CLIQ_BOOL, CLIQ_LXOR, {2, 4, 8}, 1},
-        {CLIQ_I32_INDEX, CLIQ_MAXLOC, {0x900000005, 0x300000005, 0x100000004}, 0x300000005}, /* the lower index */
+        {CLIQ_I32_INDEX,
+         CLIQ_MAXLOC,
+         {0x900000005, 0x300000005, 0x100000004},
+         0x300000005}, /* the lower index */
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         uint64_t from_library = 0;
         uint64_t from_reference = 0;
         const void *in[] = {&cases[i].in[0], &cases[i].in[1], &cases[i].in[2]};
-        cq_reducer(&cq_portable, cases[i].type, cases[i].op)(
-            &(struct cq_reduction){in, (void *[]){&from_library}, NULL, 3, 1}, 0, 1);
+        cq_reducer(&cq_portable, cases[i].type,
+                   cases[i].op)(&(struct cq_reduction){in, (void *[]){&from_library}, NULL, 3, 1}, 0, 1);
         reference_reduce(cases[i].type, cases[i].op, in, NULL, 3, &from_reference, 1);
         CHECK_THAT(from_library == cases[i].wanted && from_reference == cases[i].wanted, "case %zu", i);
     }

@@ -47,7 +47,8 @@ TEST(good_values) {
         CHECK_THAT(value == cases[i].value, "\"%s\" gave %llu", cases[i].text, (unsigned long long)value);
     }
     uint64_t bytes;
-    CHECK(cq_parse_bytes("64M", &bytes) && bytes == 64 * MIB && cq_parse_bytes("64MiB", &bytes) && bytes == 64 * MIB);
+    CHECK(cq_parse_bytes("64M", &bytes) && bytes == 64 * MIB && cq_parse_bytes("64MiB", &bytes) &&
+          bytes == 64 * MIB);
 }
 
 TEST(bad_values_are_named) {

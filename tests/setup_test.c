@@ -10,7 +10,8 @@
 #include "support/ranks.h"
 
 static cliq_status create(struct rank *self, int rank, int size, double timeout) {
-    return cliq_comm_create(&self->id, rank, size, &(cliq_options){sizeof(cliq_options), timeout}, &self->comm);
+    return cliq_comm_create(&self->id, rank, size, &(cliq_options){sizeof(cliq_options), timeout},
+                            &self->comm);
 }
 
 static void check_it_works(struct rank *self) {
@@ -49,7 +50,8 @@ TEST(ranks_may_start_in_any_order) {
 static void stay_away(struct rank *self) {
     const int absent = *(int *)self->data;
     if (self->rank != absent)
-        EXPECT(create(self, self->rank, self->size, self->rank == 1 ? 1 : 2), CLIQ_ERR_TIMEOUT, rank_text(absent));
+        EXPECT(create(self, self->rank, self->size, self->rank == 1 ? 1 : 2), CLIQ_ERR_TIMEOUT,
+               rank_text(absent));
 }
 
 TEST(a_rank_that_never_comes_is_named) {
@@ -83,7 +85,8 @@ static void differ_in_size(struct rank *self) {
 
 static void share_a_rank(struct rank *self) {
     const int twice = *(int *)self->data;
-    EXPECT(create(self, self->rank == 2 ? twice : self->rank, 3, 0), CLIQ_ERR_MISMATCH, "two", rank_text(twice));
+    EXPECT(create(self, self->rank == 2 ? twice : self->rank, 3, 0), CLIQ_ERR_MISMATCH, "two",
+           rank_text(twice));
 }
 
 TEST(ranks_that_disagree_on_the_job_all_fail) {
@@ -108,8 +111,10 @@ static void set_on_one_rank(struct rank *self) {
 }
 
 TEST(a_bad_or_conflicting_setting_on_one_rank_fails_all) {
-    RUN(3, set_on_one_rank, .by_hand = true, .data = &(struct odd_setting){"CLIQ_SPIN", "soon", CLIQ_ERR_ARGUMENT});
-    RUN(3, set_on_one_rank, .by_hand = true, .data = &(struct odd_setting){"CLIQ_CHUNK", "8K", CLIQ_ERR_MISMATCH});
+    RUN(3, set_on_one_rank, .by_hand = true,
+        .data = &(struct odd_setting){"CLIQ_SPIN", "soon", CLIQ_ERR_ARGUMENT});
+    RUN(3, set_on_one_rank, .by_hand = true,
+        .data = &(struct odd_setting){"CLIQ_CHUNK", "8K", CLIQ_ERR_MISMATCH});
 }
 
 /* Raises one rank's descriptor limit step by step, so that each step of set-up fails in turn. */

@@ -82,8 +82,10 @@ static void fail_and_go_on(struct rank *self) {
     const struct {
         int resource, rank;
         cliq_status status;
-    } pinches[] = {{RLIMIT_FSIZE, 0, CLIQ_ERR_LIMIT}, {RLIMIT_NOFILE, 0, CLIQ_ERR_LIMIT},
-                   {RLIMIT_NOFILE, 2, CLIQ_ERR_LIMIT}, {RLIMIT_AS, 1, CLIQ_ERR_MEMORY}};
+    } pinches[] = {{RLIMIT_FSIZE, 0, CLIQ_ERR_LIMIT},
+                   {RLIMIT_NOFILE, 0, CLIQ_ERR_LIMIT},
+                   {RLIMIT_NOFILE, 2, CLIQ_ERR_LIMIT},
+                   {RLIMIT_AS, 1, CLIQ_ERR_MEMORY}};
     for (size_t i = 0; i < COUNT_OF(pinches); i++) {
         struct rlimit limit;
         getrlimit((unsigned)pinches[i].resource, &limit);
@@ -108,7 +110,8 @@ static void ask_for_different_sizes(struct rank *self) {
 
 static void create_against_a_barrier(struct rank *self) {
     cliq_win *win;
-    EXPECT(self->rank ? cliq_barrier(self->comm, CLIQ_NOW) : cliq_win_create(self->comm, 1, CLIQ_HOST, NULL, &win),
+    EXPECT(self->rank ? cliq_barrier(self->comm, CLIQ_NOW)
+                      : cliq_win_create(self->comm, 1, CLIQ_HOST, NULL, &win),
            CLIQ_ERR_MISMATCH, "called barrier", "called win_create");
 }
 

@@ -7,11 +7,12 @@
 #include "base/settings.h"
 #include "command.h"
 
-static const char usage_text[] = "usage: cliq run -n N [OPTION]... PROGRAM [ARG]...   start N ranks on this host\n"
-                                 "       cliq bench [OPTION]...                       measure collectives\n"
-                                 "       cliq settings                                list the CLIQ_* variables\n"
-                                 "       cliq --version\n"
-                                 "Each command explains itself with --help.\n";
+static const char usage_text[] =
+    "usage: cliq run -n N [OPTION]... PROGRAM [ARG]...   start N ranks on this host\n"
+    "       cliq bench [OPTION]...                       measure collectives\n"
+    "       cliq settings                                list the CLIQ_* variables\n"
+    "       cliq --version\n"
+    "Each command explains itself with --help.\n";
 
 static const char *command_name = "";
 
@@ -64,7 +65,8 @@ uint64_t span_option(const char *name, const char *text) {
 }
 
 static int settings_command(int argc, char **argv) {
-    next_option(argc, argv, "", &(struct option){0}, "usage: cliq settings\nLists and checks the CLIQ_* variables.\n");
+    next_option(argc, argv, "", &(struct option){0},
+                "usage: cliq settings\nLists and checks the CLIQ_* variables.\n");
     if (optind < argc)
         quit(EXIT_USAGE, "takes no argument, but got \"%s\"", argv[optind]);
     for (int i = 0; i < CQ_SETTING_COUNT; i++) {
@@ -73,7 +75,8 @@ static int settings_command(int argc, char **argv) {
         if (text)
             printf("%s=%s\n", rule->name, i == CQ_SET_JOB ? "(secret)" : text);
         else
-            printf("%s is unset%s%s\n", rule->name, rule->fallback ? ": " : "", rule->fallback ? rule->fallback : "");
+            printf("%s is unset%s%s\n", rule->name, rule->fallback ? ": " : "",
+                   rule->fallback ? rule->fallback : "");
         printf("    %s%s%s\n", rule->help, rule->choices ? ": " : "", rule->choices ? rule->choices : "");
     }
     if (cq_settings_read(&(struct cq_settings){0}) != CLIQ_OK)

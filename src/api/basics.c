@@ -16,11 +16,20 @@ const char *cliq_version(void) {
 
 const char *cliq_status_name(cliq_status status) {
 #define NAME(name) [name] = #name
-    static const char *const names[] = {
-        NAME(CLIQ_OK),          NAME(CLIQ_PENDING),         NAME(CLIQ_ERR_ARGUMENT), NAME(CLIQ_ERR_MEMORY),
-        NAME(CLIQ_ERR_LIMIT),   NAME(CLIQ_ERR_UNSUPPORTED), NAME(CLIQ_ERR_SYSTEM),   NAME(CLIQ_ERR_DEVICE),
-        NAME(CLIQ_ERR_TIMEOUT), NAME(CLIQ_ERR_PEER),        NAME(CLIQ_ERR_MISMATCH), NAME(CLIQ_ERR_ABORTED),
-        NAME(CLIQ_ERR_CANCELLED), NAME(CLIQ_ERR_TRUNCATED)};
+    static const char *const names[] = {NAME(CLIQ_OK),
+                                        NAME(CLIQ_PENDING),
+                                        NAME(CLIQ_ERR_ARGUMENT),
+                                        NAME(CLIQ_ERR_MEMORY),
+                                        NAME(CLIQ_ERR_LIMIT),
+                                        NAME(CLIQ_ERR_UNSUPPORTED),
+                                        NAME(CLIQ_ERR_SYSTEM),
+                                        NAME(CLIQ_ERR_DEVICE),
+                                        NAME(CLIQ_ERR_TIMEOUT),
+                                        NAME(CLIQ_ERR_PEER),
+                                        NAME(CLIQ_ERR_MISMATCH),
+                                        NAME(CLIQ_ERR_ABORTED),
+                                        NAME(CLIQ_ERR_CANCELLED),
+                                        NAME(CLIQ_ERR_TRUNCATED)};
     return (unsigned)status < CQ_COUNT_OF(names) ? names[status] : "not a cliq_status";
 }
 

@@ -49,8 +49,8 @@ static cliq_status locate(cliq_comm *comm, struct cq_call *call, bool is_on_stre
                    "%s needs %zu bytes, but its part of the window ends after %zu", names[i], call->bytes,
                    cq_room_in_part(window, buffers[i]));
         on_device[i] = window && window->region.gpu;
-        CQ_REQUIRE(on_device[i] || (!is_on_stream &&
-                                    (window || !comm->gpu || !comm->gpu->driver->is_device_memory(buffers[i]))),
+        CQ_REQUIRE(on_device[i] || (!is_on_stream && (window || !comm->gpu ||
+                                                      !comm->gpu->driver->is_device_memory(buffers[i]))),
                    "%s (%p) is not in a device window of this communicator; make one with cliq_win_create",
                    names[i], buffers[i]);
     }
@@ -62,7 +62,8 @@ static cliq_status locate(cliq_comm *comm, struct cq_call *call, bool is_on_stre
     return CLIQ_OK;
 }
 
-CQ_INLINE cliq_status dispatch(cliq_comm *comm, struct cq_call *call, cliq_when when, host_collective *on_host) {
+CQ_INLINE cliq_status dispatch(cliq_comm *comm, struct cq_call *call, cliq_when when,
+                               host_collective *on_host) {
     const bool is_on_stream = when.kind == CLIQ_WHEN_STREAM;
     bool is_on_device = false;
     if (is_on_stream && !comm->has_streams)
@@ -73,12 +74,14 @@ CQ_INLINE cliq_status dispatch(cliq_comm *comm, struct cq_call *call, cliq_when 
     CQ_TRY(cq_collective_begin(comm));
     if (is_on_stream)
         return cq_collective_end(comm, cq_streams_enqueue(&comm->streams, call, when.arg));
-    return cq_collective_end(comm, is_on_device ? cq_streams_run(&comm->streams, call) : on_host(&comm->host, call));
+    return cq_collective_end(comm, is_on_device ? cq_streams_run(&comm->streams, call)
+                                                : on_host(&comm->host, call));
 }
 
 static cliq_status allreduce(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type,
                              cliq_op op, cliq_when when) {
-    struct cq_call call = {cq_signature(CQ_ALLREDUCE, count, type, op), in, out, count, .type = type, .op = op};
+    struct cq_call call = {
+        cq_signature(CQ_ALLREDUCE, count, type, op), in, out, count, .type = type, .op = op};
     CQ_TRY(check_when(comm, when));
     CQ_TRY(check_reduction(type, op));
     CQ_TRY(check_count(count, type, &call.bytes));

@@ -171,7 +171,8 @@ int cliq_size(const cliq_comm *comm) {
 
 static cliq_status comm_status(cliq_comm *comm, cliq_fault *fault) {
     CQ_REQUIRE(comm, "comm is NULL");
-    const cliq_status status = comm->has_streams ? cq_streams_check(&comm->streams) : cq_fault_check(&comm->group);
+    const cliq_status status =
+        comm->has_streams ? cq_streams_check(&comm->streams) : cq_fault_check(&comm->group);
     if (fault)
         *fault = status == CLIQ_OK ? (cliq_fault){.rank = -1} : *cq_fault(&comm->group);
     return status;

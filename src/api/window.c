@@ -46,11 +46,12 @@ static cliq_status create_together(cliq_comm *comm, size_t bytes, cliq_space spa
     cliq_win *win;
     struct cq_region region;
     const cliq_status own = prepare(comm, space, &win);
-    cq_call_begin(&comm->group, cq_signature(space == CLIQ_HOST ? CQ_HOST_WINDOW : CQ_DEVICE_WINDOW, bytes, 0, 0));
-    const cliq_status verdict =
-        space == CLIQ_HOST
-            ? cq_region_create_host(&region, &comm->mailbox, bytes, own)
-            : cq_region_create_device(&region, &comm->mailbox, comm->gpu, bytes, comm->streams.granularity, own);
+    cq_call_begin(&comm->group,
+                  cq_signature(space == CLIQ_HOST ? CQ_HOST_WINDOW : CQ_DEVICE_WINDOW, bytes, 0, 0));
+    const cliq_status verdict = space == CLIQ_HOST
+                                    ? cq_region_create_host(&region, &comm->mailbox, bytes, own)
+                                    : cq_region_create_device(&region, &comm->mailbox, comm->gpu, bytes,
+                                                              comm->streams.granularity, own);
     if (verdict != CLIQ_OK || own != CLIQ_OK) {
         if (win)
             destroy(win);
@@ -87,7 +88,8 @@ cliq_status cliq_win_create(cliq_comm *comm, size_t bytes, cliq_space space, con
 }
 
 void *cliq_win_ptr(const cliq_win *win, int rank) {
-    return win && rank >= 0 && rank < win->window.region.parts ? cq_region_part(&win->window.region, rank) : NULL;
+    return win && rank >= 0 && rank < win->window.region.parts ? cq_region_part(&win->window.region, rank)
+                                                               : NULL;
 }
 
 size_t cliq_win_size(const cliq_win *win) {

@@ -43,9 +43,8 @@ static size_t least_over_cgroups(size_t (*measure)(const char *folder)) {
     static const char root[] = "/sys/fs/cgroup";
     char membership[2048];
     char folder[sizeof root + sizeof membership];
-    const char *path = read_text("/proc/self", "cgroup", membership, sizeof membership)
-                           ? strstr(membership, "0::/")
-                           : NULL;
+    const char *path =
+        read_text("/proc/self", "cgroup", membership, sizeof membership) ? strstr(membership, "0::/") : NULL;
     path = path ? path + strlen("0::") : "";
     snprintf(folder, sizeof folder, "%s%.*s", root, (int)strcspn(path, "\n"), path);
 

@@ -30,7 +30,8 @@ const struct cq_setting_rule cq_setting_rules[CQ_SETTING_COUNT] = {
                      .help = "Set by `cliq run`: this process's rank"},
     [CQ_SET_SIZE] = {"CLIQ_SIZE", .least = 1, .most = INT32_MAX, .form = CQ_NUMBER,
                      .help = "Set by `cliq run`: the number of ranks"},
-    [CQ_SET_JOB] = {"CLIQ_JOB", .form = CQ_TEXT, .help = "Set by `cliq run`: the job's name and secret token"},
+    [CQ_SET_JOB] = {"CLIQ_JOB", .form = CQ_TEXT,
+                    .help = "Set by `cliq run`: the job's name and secret token"},
 };
 
 static bool parse_value(const struct cq_setting_rule *rule, const char *text, uint64_t *value) {
@@ -119,7 +120,8 @@ cliq_status cq_settings_compare(const struct cq_settings *a, int a_rank, const s
                                 int b_rank) {
     for (int i = 0; i < CQ_SETTING_COUNT; i++) {
         if (cq_setting_rules[i].must_agree && a->value[i] != b->value[i])
-            return CQ_FAIL(CLIQ_ERR_MISMATCH, "%s is %s on rank %d but %s on rank %d; give all ranks the same",
+            return CQ_FAIL(CLIQ_ERR_MISMATCH,
+                           "%s is %s on rank %d but %s on rank %d; give all ranks the same",
                            cq_setting_rules[i].name, value_phrase(a->value[i]).text, a_rank,
                            value_phrase(b->value[i]).text, b_rank);
     }

@@ -33,8 +33,8 @@ cliq_status cq_raise_gone(struct cq_group *group, int culprit, const char *call)
                         "rank %d freed the communicator while %s still needed it; it must finish that first",
                         culprit, call);
     return cq_raise(group, CLIQ_ERR_PEER, culprit, 0,
-                    "rank %d died or exited while %s still needed it; see its output and exit status", culprit,
-                    call);
+                    "rank %d died or exited while %s still needed it; see its output and exit status",
+                    culprit, call);
 }
 
 cliq_status cq_raise_late(struct cq_group *group, cq_ranks missing, const char *call) {

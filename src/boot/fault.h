@@ -19,8 +19,8 @@ CQ_INLINE cliq_status cq_fault_check(const struct cq_group *group) {
 
 /* These raise a fault unless there is one already, and then adopt the one that stands. `culprit` is the rank
  * to look at; `call` is what was held up. */
-CQ_COLD CQ_PRINTF(5) cliq_status cq_raise(struct cq_group *group, cliq_status status, int culprit, int code,
-                                          const char *format, ...);
+CQ_COLD CQ_PRINTF(5) cliq_status
+    cq_raise(struct cq_group *group, cliq_status status, int culprit, int code, const char *format, ...);
 CQ_COLD cliq_status cq_raise_gone(struct cq_group *group, int culprit, const char *call);
 CQ_COLD cliq_status cq_raise_late(struct cq_group *group, cq_ranks missing, const char *call);
 CQ_COLD cliq_status cq_raise_mismatch(struct cq_group *group, const char *where, int rank,

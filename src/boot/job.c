@@ -34,7 +34,8 @@ bool cq_job_notify(enum cq_notice_kind kind, const struct cq_job_rank *subject, 
     int connection;
     if (cq_socket_connect(&desk, &connection) != CLIQ_OK)
         return false;
-    const cliq_status status = cq_socket_send(connection, &(struct iovec){&notice, sizeof notice}, 1, CQ_NO_FD);
+    const cliq_status status =
+        cq_socket_send(connection, &(struct iovec){&notice, sizeof notice}, 1, CQ_NO_FD);
     cq_close(&connection);
     return status == CLIQ_OK;
 }

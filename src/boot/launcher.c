@@ -24,9 +24,10 @@ static cliq_status refuse_other_launchers(void) {
         const char *text = getenv(sizes[i]);
         uint64_t size;
         if (text && cq_parse_number(text, &size) && size > 1)
-            return CQ_FAIL(CLIQ_ERR_UNSUPPORTED,
-                           "%s shows another launcher; use `cliq run`, or cliq_id_create and cliq_comm_create",
-                           sizes[i]);
+            return CQ_FAIL(
+                CLIQ_ERR_UNSUPPORTED,
+                "%s shows another launcher; use `cliq run`, or cliq_id_create and cliq_comm_create",
+                sizes[i]);
     }
     return CLIQ_OK;
 }

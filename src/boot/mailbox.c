@@ -188,7 +188,8 @@ cliq_status cq_mailbox_receive(struct cq_mailbox *mailbox, int from, uint64_t sp
 static cliq_status receive_of_step(struct cq_mailbox *mailbox, int from, uint64_t step, int *fd) {
     for (;;) {
         uint64_t sent_at = 0;
-        struct transfer transfer = {mailbox, CQ_LIBRARY_CHANNEL, from, {&sent_at, sizeof sent_at}, 0, CQ_NO_FD};
+        struct transfer transfer = {mailbox, CQ_LIBRARY_CHANNEL, from, {&sent_at, sizeof sent_at}, 0,
+                                    CQ_NO_FD};
         CQ_TRY(try_receive(&transfer));
         *fd = transfer.fd;
         if (sent_at == step)

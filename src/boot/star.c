@@ -94,7 +94,8 @@ static bool is_buried(const struct cq_star *star, int rank) {
 }
 
 static cliq_status fail_gone(int rank) {
-    return CQ_FAIL(CLIQ_ERR_PEER, "rank %d ended or gave up before set-up was complete; see its output", rank);
+    return CQ_FAIL(CLIQ_ERR_PEER, "rank %d ended or gave up before set-up was complete; see its output",
+                   rank);
 }
 
 static cliq_status fail_missing(cq_ranks missing) {
@@ -303,7 +304,8 @@ static cliq_status follow_round(struct cq_star *star, const struct report *own, 
     }
 }
 
-static cliq_status call_hub(struct cq_star *star, const struct cq_socket_name *hub, cliq_status own, int *fd) {
+static cliq_status call_hub(struct cq_star *star, const struct cq_socket_name *hub, cliq_status own,
+                            int *fd) {
     struct report hello = make_report(star, own);
     const uint64_t start = cq_now();
     uint64_t next_probe = start + PROBE_PERIOD;

@@ -9,10 +9,11 @@
 
 static cliq_status check_support(const struct cq_streams *streams, const struct cq_call *call) {
     if (call->op && (!(GPU_TYPES & 1U << call->type) || call->op > CLIQ_AVG))
-        return CQ_FAIL(CLIQ_ERR_UNSUPPORTED,
-                       "%s of %s does not run on a GPU; sum, prod, min, max and avg of u8, i32, i64, f16, bf16, "
-                       "f32 and f64 do",
-                       cq_op_name(call->op), cq_type_name(call->type));
+        return CQ_FAIL(
+            CLIQ_ERR_UNSUPPORTED,
+            "%s of %s does not run on a GPU; sum, prod, min, max and avg of u8, i32, i64, f16, bf16, "
+            "f32 and f64 do",
+            cq_op_name(call->op), cq_type_name(call->type));
     /* In a shared queue, one rank's next call would hold up the call of another that it is waiting for. */
     if (streams->most_in_context > streams->hardware_queues)
         return CQ_FAIL(CLIQ_ERR_LIMIT,
@@ -33,8 +34,8 @@ static enum cq_gpu_arithmetic arithmetic_of(const struct cq_call *call) {
     }
 }
 
-static void describe_buffer(const struct cq_window *window, const void *address, struct cq_device_window *view,
-                            uint64_t *location) {
+static void describe_buffer(const struct cq_window *window, const void *address,
+                            struct cq_device_window *view, uint64_t *location) {
     if (!window)
         return;
     *view = (struct cq_device_window){window->region.base, window->origin, cq_region_bytes(&window->region)};
@@ -60,7 +61,8 @@ static cliq_status launch_call(const struct cq_streams *streams, const struct cq
     const size_t thread_bytes = is_one_shot ? CQ_UNIT_BYTES : CQ_VECTOR_BYTES * (size_t)launch.size;
     const size_t blocks = cq_max(cq_divide_up(call->bytes, thread_bytes * CQ_BLOCK_THREADS), 1);
     return gpu->driver->launch(gpu->kernel[is_one_shot ? CQ_ONE_SHOT : CQ_TWO_SHOT][arithmetic],
-                               (unsigned)cq_min(blocks, streams->most_blocks), CQ_BLOCK_THREADS, stream, &launch);
+                               (unsigned)cq_min(blocks, streams->most_blocks), CQ_BLOCK_THREADS, stream,
+                               &launch);
 }
 
 /* Calls share their flags, so each must follow the one before, whatever its stream. Kernels that run side by
@@ -108,8 +110,9 @@ static cliq_status enqueue(struct cq_streams *streams, const struct cq_call *cal
     struct cq_stream_state state;
     CQ_TRY(streams->gpu->driver->inspect_stream(stream, streams->gpu->context, &state));
     if (state.is_shared && streams->most_in_context > 1)
-        return CQ_FAIL(CLIQ_ERR_ARGUMENT, "stream is the default stream, on which ranks that are threads would "
-                                          "wait for each other forever; give each rank a stream of its own");
+        return CQ_FAIL(CLIQ_ERR_ARGUMENT,
+                       "stream is the default stream, on which ranks that are threads would "
+                       "wait for each other forever; give each rank a stream of its own");
     if (state.graph)
         CQ_TRY(tie_to_graph(streams, call, &state));
     CQ_TRY(follow_earlier_calls(streams, &state, stream));

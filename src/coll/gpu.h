@@ -9,10 +9,10 @@ struct cq_streams {
     struct cq_gpu *gpu;
 
     /* Agreed by all ranks. */
-    bool is_delegated;     /* some ranks take turns on a GPU, so their kernels cannot wait for each other */
-    int most_in_context;   /* the largest number of ranks that are threads in one context */
-    int hardware_queues;   /* the fewest that any rank's context has */
-    unsigned most_blocks;  /* of a kernel that meets its peers, such that all are resident at once */
+    bool is_delegated;    /* some ranks take turns on a GPU, so their kernels cannot wait for each other */
+    int most_in_context;  /* the largest number of ranks that are threads in one context */
+    int hardware_queues;  /* the fewest that any rank's context has */
+    unsigned most_blocks; /* of a kernel that meets its peers, such that all are resident at once */
     size_t one_shot_most;
     size_t granularity;
 

@@ -49,7 +49,8 @@ static cliq_status reduce_for_all(const struct cq_gpu *gpu, struct cq_launch *la
     struct cq_stream_op ops[CQ_MOST_STREAM_OPS];
     ops[0] = (struct cq_stream_op){CQ_WRITE, &launch->board->member[0].gate, full_gate(&launch->call)};
     for (size_t rank = 1; rank < size; rank++)
-        ops[rank] = (struct cq_stream_op){CQ_AWAIT_ANY_BIT, &launch->board->member[rank].gate, CQ_FULL | FAULTED};
+        ops[rank] =
+            (struct cq_stream_op){CQ_AWAIT_ANY_BIT, &launch->board->member[rank].gate, CQ_FULL | FAULTED};
     CQ_TRY(gpu->driver->stream_ops(stream, ops, size));
 
     const size_t blocks = cq_max(cq_divide_up(launch->bytes, (size_t)CQ_VECTOR_BYTES * CQ_BLOCK_THREADS), 1);
@@ -92,8 +93,8 @@ static int find_deserter(const struct cq_group *group, cq_ranks gone, cq_ranks m
 uint64_t cq_delegated_watch(struct cq_streams *streams) {
     struct cq_group *group = streams->group;
     const uint64_t now = cq_now();
-    /* In this order: who is gone, then the others' gates, and this rank's own last. If that is still full, the
-     * others' state is no mere trace of a call that has since ended. */
+    /* In this order: who is gone, then the others' gates, and this rank's own last. If that is still full,
+     * the others' state is no mere trace of a call that has since ended. */
     cq_ranks gone = 0;
     cq_ranks missing = 0;
     for (int rank = 0; rank < group->size; rank++) {

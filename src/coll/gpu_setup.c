@@ -30,7 +30,8 @@ static void choose_plan(struct cq_streams *streams, const struct gpu_row *rows) 
             on_gpu += memcmp(rows[rank].uuid, rows[other].uuid, sizeof rows->uuid) == 0;
             in_context += rows[rank].context_id == rows[other].context_id;
         }
-        const size_t resident = (size_t)rows[rank].multiprocessors * CQ_RESIDENT_BLOCKS / cq_max((size_t)on_gpu, 1);
+        const size_t resident =
+            (size_t)rows[rank].multiprocessors * CQ_RESIDENT_BLOCKS / cq_max((size_t)on_gpu, 1);
         streams->is_delegated |= on_gpu > in_context || resident == 0;
         streams->most_blocks = (unsigned)cq_min(streams->most_blocks, resident);
         streams->granularity = cq_max(streams->granularity, rows[rank].granularity);
@@ -49,7 +50,8 @@ static size_t lay_out_control(const struct cq_streams *streams, struct cq_contro
     const size_t meeting_ranks = streams->is_delegated ? 0 : size;
     layout->calls = cq_round_up(sizeof(struct cq_control), CQ_APART);
     layout->done = layout->calls + 2 * meeting_ranks * streams->most_blocks * sizeof(struct cq_device_call);
-    layout->packets = cq_round_up(layout->done + meeting_ranks * streams->most_blocks * sizeof(uint64_t), CQ_APART);
+    layout->packets =
+        cq_round_up(layout->done + meeting_ranks * streams->most_blocks * sizeof(uint64_t), CQ_APART);
     layout->units = cq_round_up(cq_divide_up(streams->one_shot_most, CQ_UNIT_BYTES), CQ_BLOCK_THREADS);
     return layout->packets + 2 * meeting_ranks * layout->units * 2 * CQ_UNIT_BYTES;
 }
@@ -86,7 +88,8 @@ static cliq_status make_parts(struct cq_streams *streams, struct cq_mailbox *mai
     cq_close(&board_fd);
     CQ_TRY(verdict);
     return cq_region_create_device(&streams->control, mailbox, streams->gpu,
-                                   lay_out_control(streams, &streams->launch.layout), streams->granularity, own);
+                                   lay_out_control(streams, &streams->launch.layout), streams->granularity,
+                                   own);
 }
 
 cliq_status cq_streams_create(struct cq_streams *streams, struct cq_mailbox *mailbox, struct cq_gpu *gpu) {

@@ -43,7 +43,8 @@ static void raise_report(struct cq_group *group, int rank, const struct cq_strea
 
 cliq_status cq_streams_check(struct cq_streams *streams) {
     struct cq_group *group = streams->group;
-    for (int rank = 0; load_acquire(&streams->board->stop) && !cq_fault(group) && rank < group->size; rank++) {
+    for (int rank = 0; load_acquire(&streams->board->stop) && !cq_fault(group) && rank < group->size;
+         rank++) {
         if (load_acquire(&streams->board->member[rank].trouble))
             raise_report(group, rank, &streams->board->member[rank]);
     }

@@ -25,9 +25,11 @@ cliq_status cq_host_barrier(struct cq_host *host, const struct cq_call *call);
 cliq_status cq_host_allreduce(struct cq_host *host, const struct cq_call *call);
 
 /* A tray is a rank's staging memory for one meeting, under the same rules as its slot. Trays take their turns
- * only at meetings that use them: a barrier in between must not undo the swap that keeps them in the cache. */
+ * only at meetings that use them: a barrier in between must not undo the swap that keeps them in the cache.
+ */
 CQ_INLINE char *cq_own_tray(const struct cq_host *host) {
-    return host->stage.base + cq_turn(host->group, host->group->rank, host->trays_passed + 1) * host->tray_bytes;
+    return host->stage.base +
+           cq_turn(host->group, host->group->rank, host->trays_passed + 1) * host->tray_bytes;
 }
 
 CQ_INLINE const char *cq_peer_tray(const struct cq_host *host, int rank) {

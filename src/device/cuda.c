@@ -32,7 +32,9 @@
 #define POINTER(name) __typeof__(name) *name; /* NOLINT(bugprone-macro-parentheses): a declaration */
 #define SYMBOL(name) {QUOTE(name), offsetof(struct functions, name)},
 
-static struct functions { EACH_FUNCTION(POINTER) } cuda;
+static struct functions {
+    EACH_FUNCTION(POINTER)
+} cuda;
 
 extern const unsigned char cq_cuda_kernels[];
 
@@ -41,8 +43,10 @@ CQ_COLD static cliq_status explain(CUresult result, const char *function) {
     const char *meaning = NULL;
     cuda.cuGetErrorName(result, &name);
     cuda.cuGetErrorString(result, &meaning);
-    const bool lacks_code = result == CUDA_ERROR_NO_BINARY_FOR_GPU || result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
-    cq_error_set("%s failed with %s (%s)%s", function, name ? name : "an unknown error", meaning ? meaning : "",
+    const bool lacks_code =
+        result == CUDA_ERROR_NO_BINARY_FOR_GPU || result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+    cq_error_set("%s failed with %s (%s)%s", function, name ? name : "an unknown error",
+                 meaning ? meaning : "",
                  lacks_code ? "; build cliq for this GPU, as in `make CUDA_ARCHS=native`" : "");
     return result == CUDA_ERROR_OUT_OF_MEMORY ? CLIQ_ERR_MEMORY : CLIQ_ERR_DEVICE;
 }
@@ -76,7 +80,8 @@ static cliq_status retain_primary_context(int ordinal, void **context) {
     CQ_TRY(CALL(cuInit, 0));
     CQ_TRY(CALL(cuDeviceGetCount, &count));
     if (ordinal >= count)
-        return CQ_FAIL(CLIQ_ERR_ARGUMENT, "options->gpu names GPU %d, but this process sees %d", ordinal, count);
+        return CQ_FAIL(CLIQ_ERR_ARGUMENT, "options->gpu names GPU %d, but this process sees %d", ordinal,
+                       count);
     CQ_TRY(CALL(cuDeviceGet, &device, ordinal));
     return CALL(cuDevicePrimaryCtxRetain, (CUcontext *)context, device);
 }
@@ -111,9 +116,10 @@ static cliq_status describe(struct cq_gpu_facts *facts) {
     CQ_TRY(CALL(cuCtxGetDevice, &device));
     CQ_TRY(CALL(cuDeviceGetUuid, (CUuuid *)facts->uuid, device));
     CQ_TRY(CALL(cuDeviceGetName, facts->name, sizeof facts->name, device));
-    CQ_TRY(CALL(cuDeviceGetAttribute, &facts->multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device));
-    CQ_TRY(CALL(cuDeviceGetAttribute, &can_share, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
+    CQ_TRY(CALL(cuDeviceGetAttribute, &facts->multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
                 device));
+    CQ_TRY(CALL(cuDeviceGetAttribute, &can_share,
+                CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, device));
     if (!can_share)
         return CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "the %s cannot export memory as a descriptor", facts->name);
     facts->ordinal = device;
@@ -262,7 +268,8 @@ static cliq_status inspect_stream(void *stream, void *context, struct cq_stream_
     CUgraph graph = NULL;
     CQ_TRY(CALL(cuStreamGetCtx, stream, &owner));
     if (owner != context)
-        return CQ_FAIL(CLIQ_ERR_ARGUMENT, "the stream belongs to another GPU or context than the communicator");
+        return CQ_FAIL(CLIQ_ERR_ARGUMENT,
+                       "the stream belongs to another GPU or context than the communicator");
 #if CUDA_VERSION >= 13000
     CQ_TRY(CALL(cuStreamGetCaptureInfo, stream, &capturing, &capture, &graph, NULL, NULL, NULL));
 #else

@@ -27,10 +27,10 @@ struct cq_stream_op {
 enum { CQ_MOST_STREAM_OPS = CQ_MAX_RANKS + 4 };
 
 struct cq_stream_state {
-    uint64_t id;       /* never reused, unlike the handle */
-    bool is_shared;    /* the default stream that all of a context's threads have in common */
-    void *graph;       /* NULL unless the stream is capturing */
-    uint64_t capture;  /* identifies that capture */
+    uint64_t id;      /* never reused, unlike the handle */
+    bool is_shared;   /* the default stream that all of a context's threads have in common */
+    void *graph;      /* NULL unless the stream is capturing */
+    uint64_t capture; /* identifies that capture */
 };
 
 struct cq_driver {

@@ -47,8 +47,9 @@ static cliq_status load(struct record *record) {
     CQ_TRY(gpu->driver->load_kernels(&record->module));
     for (int i = 0; i < CQ_GPU_ALGORITHMS; i++) {
         for (int j = 0; j < CQ_GPU_ARITHMETICS; j++)
-            CQ_TRY(gpu->driver->find_kernel(
-                record->module, cq_phrase("cliq_%s_%s", algorithms[i], arithmetics[j]).text, &gpu->kernel[i][j]));
+            CQ_TRY(gpu->driver->find_kernel(record->module,
+                                            cq_phrase("cliq_%s_%s", algorithms[i], arithmetics[j]).text,
+                                            &gpu->kernel[i][j]));
     }
     return CLIQ_OK;
 }
@@ -102,7 +103,8 @@ cliq_status cq_gpu_open(int choice, struct cq_gpu **gpu) {
     void *context;
     int ordinal = choice - CLIQ_GPU(0); /* -1 for the current context */
     CQ_TRY(cq_cuda_load(&driver));
-    CQ_TRY(ordinal < 0 ? driver->current_context(&context) : driver->retain_primary_context(ordinal, &context));
+    CQ_TRY(ordinal < 0 ? driver->current_context(&context)
+                       : driver->retain_primary_context(ordinal, &context));
     if (!context)
         return CLIQ_OK;
 

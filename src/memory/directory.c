@@ -38,7 +38,8 @@ void cq_directory_add(struct cq_directory *directory, struct cq_window *window) 
     window->origin = directory->next_origin;
     directory->next_origin += cq_region_bytes(&window->region);
     const size_t at = position(directory, window->region.base);
-    memmove(directory->by_address + at + 1, directory->by_address + at, (directory->count - at) * ENTRY_BYTES);
+    memmove(directory->by_address + at + 1, directory->by_address + at,
+            (directory->count - at) * ENTRY_BYTES);
     directory->by_address[at] = window;
     directory->count++;
     pthread_mutex_unlock(&directory->lock);
@@ -66,7 +67,8 @@ void cq_directory_find(struct cq_directory *directory, const void *const address
     for (int i = 0; i < 2; i++) {
         const size_t next = position(directory, address[i]);
         const struct cq_window *window = next ? directory->by_address[next - 1] : NULL;
-        if (window && (uintptr_t)address[i] - (uintptr_t)window->region.base < cq_region_bytes(&window->region))
+        if (window &&
+            (uintptr_t)address[i] - (uintptr_t)window->region.base < cq_region_bytes(&window->region))
             found[i] = window;
     }
     pthread_mutex_unlock(&directory->lock);

@@ -1,7 +1,8 @@
 /* A communicator's windows, found by address.
  *
  * Ranks map a window at different addresses, so they name a byte by its location: its offset in the run of
- * all windows that the communicator has ever made, laid end to end. Locations are never reused, and 0 is none. */
+ * all windows that the communicator has ever made, laid end to end. Locations are never reused, and 0 is
+ * none. */
 #pragma once
 
 #include "memory/region.h"

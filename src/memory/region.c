@@ -33,7 +33,8 @@ cliq_status cq_share_memory(struct cq_mailbox *mailbox, const char *label, size_
         return cq_mailbox_exchange(mailbox, own, CQ_NO_FD, 0, 0, fd);
     if (*own == CLIQ_OK)
         *own = cq_shared_create(label, bytes, fd);
-    return cq_mailbox_exchange(mailbox, own, *fd, cq_all_ranks(group->size) & ~cq_rank_bit(0), CQ_NOBODY, NULL);
+    return cq_mailbox_exchange(mailbox, own, *fd, cq_all_ranks(group->size) & ~cq_rank_bit(0), CQ_NOBODY,
+                               NULL);
 }
 
 static cliq_status map_host(struct cq_region *region, int rank) {

@@ -11,7 +11,7 @@ struct cq_reduction {
     const double *scale; /* a factor for each in; read only by a scaled sum */
     int ins;
     int outs;
-    int streamed; /* this many leading outs are too large to be worth caching */
+    int streamed;  /* this many leading outs are too large to be worth caching */
     bool prefetch; /* the outs lie in other cores' caches, which the processor does not foresee */
 };
 

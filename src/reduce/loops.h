@@ -161,4 +161,8 @@ static void stream_copy(void *to, const void *from, size_t bytes) {
 CQ_EACH_SCALAR_REDUCTION(DEFINE)
 
 #define CQ_VECTOR_SET(name)                                                                                  \
-    { name, stream_copy, {CQ_EACH_SCALAR_REDUCTION(LIST)}, }
+    {                                                                                                        \
+        name,                                                                                                \
+        stream_copy,                                                                                         \
+        {CQ_EACH_SCALAR_REDUCTION(LIST)},                                                                    \
+    }

@@ -17,7 +17,8 @@ static void check_call(const struct gpu_rank *g, cliq_type type, cliq_op op, siz
     /* Aligned; misaligned alike, which still allows vectors; or each buffer in its own way. */
     const size_t style = random_below(shared, 3);
     const size_t common = style == 1 ? random_below(shared, 16) * size : 0;
-    char *in = g->memory + 256 * (1 + random_below(&own, 9)) + (style == 2 ? random_below(&own, 16) * size : common);
+    char *in =
+        g->memory + 256 * (1 + random_below(&own, 9)) + (style == 2 ? random_below(&own, 16) * size : common);
     char *out = g->memory + 4 * MIB + (style == 2 ? random_below(&own, 16) * size : common);
     if (random_below(&own, 3) == 0)
         out = in;
@@ -113,7 +114,8 @@ static void queue_many_calls(struct gpu_rank *g) {
             queue_chain_link(g, &shared);
     }
     OK(finish(g));
-    check_filled(g, g->memory, multiplied(1, g->size, LINKS + LINKS_IN_GRAPH * REPLAYS + REPLAYS / 5), CHAIN_COUNT);
+    check_filled(g, g->memory, multiplied(1, g->size, LINKS + LINKS_IN_GRAPH * REPLAYS + REPLAYS / 5),
+                 CHAIN_COUNT);
     CUDA(cudaGraphExecDestroy(graph));
 }
 
@@ -161,7 +163,8 @@ static void keep_stream_order(struct gpu_rank *g) {
     /* A barrier makes one rank's write to another's part visible. */
     if (g->rank == 1) {
         delay(g->stream, 50);
-        CUDA(cudaMemcpyAsync((char *)cliq_win_ptr(g->win, 0) + MIB, first, sizeof(int32_t), cudaMemcpyDefault, g->stream));
+        CUDA(cudaMemcpyAsync((char *)cliq_win_ptr(g->win, 0) + MIB, first, sizeof(int32_t), cudaMemcpyDefault,
+                             g->stream));
     }
     OK(cliq_barrier(g->comm, cliq_on(g->stream)));
     check_filled(g, (char *)cliq_win_ptr(g->win, 0) + MIB, 160, 1);

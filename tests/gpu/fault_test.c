@@ -1,4 +1,5 @@
-/* Streams that wait for ranks which die, stall, disagree or abort: they drain, and the context stays usable. */
+/* Streams that wait for ranks which die, stall, disagree or abort: they drain, and the context stays usable.
+ */
 #include <signal.h>
 
 #include "gpu/support.h"
@@ -16,7 +17,8 @@ static void check_drains(struct gpu_rank *g, double start, cliq_status status, c
 }
 
 static void queue_until_refused(const struct gpu_rank *g, int calls) {
-    for (int call = 0; call < calls && queue_sum(g, g->memory, g->memory, call % 2 ? 10 : MIB) == CLIQ_OK; call++) {
+    for (int call = 0; call < calls && queue_sum(g, g->memory, g->memory, call % 2 ? 10 : MIB) == CLIQ_OK;
+         call++) {
     }
 }
 
@@ -110,7 +112,8 @@ static void stall(struct gpu_rank *g) {
     fill(g, g->memory, 4, 10);
     if (g->rank != absent)
         queue_until_refused(g, 10);
-    while (g->rank == absent && cliq_comm_status(g->comm, NULL) == CLIQ_OK && seconds_now() - start < PROMPTLY)
+    while (g->rank == absent && cliq_comm_status(g->comm, NULL) == CLIQ_OK &&
+           seconds_now() - start < PROMPTLY)
         sleep_for(0.01);
     check_drains(g, start, CLIQ_ERR_TIMEOUT, rank_text(absent));
     CHECK(seconds_now() - start > 0.9);
@@ -124,9 +127,9 @@ TEST(a_stalled_rank_is_named_at_the_deadline) {
 }
 
 static void disagree_once(const struct gpu_rank *g, int way) {
-    static const char *const words[][2] = {{"count 409600", "count 409598"}, {"count 8,", "count 409600"},
-                                           {"i32", "f32"},                   {"sum", "max"},
-                                           {"allreduce", "barrier"},         {"different windows", "rank 1"}};
+    static const char *const words[][2] = {
+        {"count 409600", "count 409598"}, {"count 8,", "count 409600"},   {"i32", "f32"}, {"sum", "max"},
+        {"allreduce", "barrier"},         {"different windows", "rank 1"}};
     const bool is_odd = g->rank == 1;
     cliq_comm *comm;
     cliq_win *wins[2];
@@ -136,10 +139,12 @@ static void disagree_once(const struct gpu_rank *g, int way) {
     void *buffer = cliq_win_ptr(wins[is_odd && way == 5], g->rank);
     fill(g, buffer, 1, 409600);
     const size_t count = is_odd && way < 2 ? (size_t[]){409598, 8}[way] : way == 2 ? 100 : 409600;
-    OK(is_odd && way == 4 ? cliq_barrier(comm, cliq_on(g->stream))
-                          : cliq_allreduce(comm, buffer, buffer, count, is_odd && way == 2 ? CLIQ_F32 : CLIQ_I32,
-                                           is_odd && way == 3 ? CLIQ_MAX : CLIQ_SUM, cliq_on(g->stream)));
-    cliq_allreduce(comm, buffer, buffer, 409600, CLIQ_I32, CLIQ_SUM, cliq_on(g->stream)); /* must do nothing */
+    OK(is_odd && way == 4
+           ? cliq_barrier(comm, cliq_on(g->stream))
+           : cliq_allreduce(comm, buffer, buffer, count, is_odd && way == 2 ? CLIQ_F32 : CLIQ_I32,
+                            is_odd && way == 3 ? CLIQ_MAX : CLIQ_SUM, cliq_on(g->stream)));
+    cliq_allreduce(comm, buffer, buffer, 409600, CLIQ_I32, CLIQ_SUM,
+                   cliq_on(g->stream)); /* must do nothing */
     CUDA(cudaStreamSynchronize(g->stream));
     EXPECT(cliq_comm_status(comm, NULL), CLIQ_ERR_MISMATCH, words[way][0], words[way][1]);
     check_filled(g, buffer, 1, 409600);

@@ -46,8 +46,8 @@ static void be_gpu_rank(struct rank *self) {
     const struct gpu_job *job = self->data;
     if (job->timeout > 0) {
         cliq_comm *patient = self->comm;
-        OK(cliq_comm_create(&self->id, self->rank, self->size, &(cliq_options){sizeof(cliq_options), job->timeout},
-                            &self->comm));
+        OK(cliq_comm_create(&self->id, self->rank, self->size,
+                            &(cliq_options){sizeof(cliq_options), job->timeout}, &self->comm));
         OK(cliq_comm_free(patient));
     }
     struct gpu_rank g = {self, self->comm, self->rank, self->size, job->threads, .data = job->data};
@@ -72,7 +72,8 @@ void run_gpu_job(struct gpu_job job) {
 }
 
 void upload(const struct gpu_rank *g, void *to, const void *from, size_t bytes) {
-    CUDA(cudaStreamSynchronize(g->stream)); /* a copy of pageable memory would wait holding the driver's lock */
+    CUDA(cudaStreamSynchronize(
+        g->stream)); /* a copy of pageable memory would wait holding the driver's lock */
     CUDA(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, g->stream));
     CUDA(cudaStreamSynchronize(g->stream));
 }
@@ -93,7 +94,8 @@ void check_filled(const struct gpu_rank *g, const void *buffer, int32_t value, s
     int32_t *values = allocate(count * sizeof value);
     download(g, values, buffer, count * sizeof value);
     for (size_t i = 0; i < count; i++)
-        CHECK_THAT(values[i] == value, "rank %d: element %zu of %zu is %d, not %d", g->rank, i, count, values[i], value);
+        CHECK_THAT(values[i] == value, "rank %d: element %zu of %zu is %d, not %d", g->rank, i, count,
+                   values[i], value);
     free(values);
 }
 
@@ -118,7 +120,8 @@ void delay(cudaStream_t stream, unsigned milliseconds) {
 }
 
 void begin_capture(const struct gpu_rank *g) {
-    CUDA(cudaStreamBeginCapture(g->stream, g->is_thread ? cudaStreamCaptureModeThreadLocal : cudaStreamCaptureModeGlobal));
+    CUDA(cudaStreamBeginCapture(g->stream, g->is_thread ? cudaStreamCaptureModeThreadLocal
+                                                        : cudaStreamCaptureModeGlobal));
 }
 
 cudaGraphExec_t end_capture(const struct gpu_rank *g) {

@@ -61,10 +61,12 @@ static void misuse(struct gpu_rank *g) {
     CUDA(cudaMalloc(&plain, 64));
     EXPECT(queue_sum(g, plain, g->memory, 1), CLIQ_ERR_ARGUMENT, "in (", "device window");
     EXPECT(queue_sum(g, g->memory, on_host, 1), CLIQ_ERR_ARGUMENT, "out (", "device window");
-    EXPECT(cliq_allreduce(g->comm, plain, plain, 1, CLIQ_I32, CLIQ_SUM, CLIQ_NOW), CLIQ_ERR_ARGUMENT, "device window");
+    EXPECT(cliq_allreduce(g->comm, plain, plain, 1, CLIQ_I32, CLIQ_SUM, CLIQ_NOW), CLIQ_ERR_ARGUMENT,
+           "device window");
     EXPECT(cliq_allreduce(g->comm, on_host, g->memory, 1, CLIQ_I32, CLIQ_SUM, CLIQ_NOW), CLIQ_ERR_ARGUMENT,
            "out is device memory");
-    EXPECT(queue_sum(g, g->memory + 4, g->memory + 4, cliq_win_size(g->win) / 4), CLIQ_ERR_ARGUMENT, "window ends");
+    EXPECT(queue_sum(g, g->memory + 4, g->memory + 4, cliq_win_size(g->win) / 4), CLIQ_ERR_ARGUMENT,
+           "window ends");
     EXPECT(cliq_allreduce(g->comm, g->memory, g->memory, 1, CLIQ_I32, CLIQ_BXOR, cliq_on(g->stream)),
            CLIQ_ERR_UNSUPPORTED, "bxor");
     if (g->is_thread)
@@ -139,8 +141,8 @@ static void choose_gpus(struct rank *self) {
     OK(cliq_comm_free(self->comm));
 
     options.gpu = CLIQ_GPU(self->rank * 99);
-    EXPECT(cliq_comm_create(&self->id, self->rank, self->size, &options, &self->comm), CLIQ_ERR_ARGUMENT, "rank 1",
-           "GPU 99");
+    EXPECT(cliq_comm_create(&self->id, self->rank, self->size, &options, &self->comm), CLIQ_ERR_ARGUMENT,
+           "rank 1", "GPU 99");
 
     options.gpu = CLIQ_GPU(0);
     OK(cliq_comm_create(&self->id, self->rank, self->size, &options, &self->comm));

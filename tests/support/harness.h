@@ -22,7 +22,8 @@ void register_case(const char *name, void (*run)(void));
     }                                                                                                        \
     static void name(void)
 
-__attribute__((format(printf, 3, 4))) noreturn void fail_at(const char *file, int line, const char *format, ...);
+__attribute__((format(printf, 3, 4))) noreturn void fail_at(const char *file, int line, const char *format,
+                                                            ...);
 /* Under CI=true, only a case that needs a GPU may skip. */
 noreturn void skip(const char *reason);
 noreturn void skip_for_gpu(const char *reason);

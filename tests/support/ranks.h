@@ -18,7 +18,8 @@ struct job {
     bool by_hand;                  /* the body makes its own communicator */
     void (*before)(struct rank *); /* runs before the communicator is made */
     double timeout;
-    uint64_t victims; /* a bit for each rank that ends by SIGKILL: its own, or one sent once the rest are done */
+    uint64_t
+        victims; /* a bit for each rank that ends by SIGKILL: its own, or one sent once the rest are done */
     void *data;
 };
 

@@ -59,7 +59,8 @@ static double magnitude_of(struct format format, uint64_t code) {
     const int bias = (1 << (format.bits - format.fraction_bits - 2)) - 1;
     const int exponent = (int)(code >> format.fraction_bits);
     const uint64_t one = UINT64_C(1) << format.fraction_bits;
-    return ldexp((double)(code % one + (exponent ? one : 0)), (exponent ? exponent : 1) - bias - format.fraction_bits);
+    return ldexp((double)(code % one + (exponent ? one : 0)),
+                 (exponent ? exponent : 1) - bias - format.fraction_bits);
 }
 
 static uint64_t first_special_code(cliq_type type) {
@@ -109,7 +110,8 @@ static int order_floats(double a, double b) {
     return a == b ? !!signbit(b) - !!signbit(a) : (a > b) - (a < b);
 }
 
-static uint64_t reduce_floats(cliq_type type, cliq_op op, const uint64_t *codes, const double *scale, int ins) {
+static uint64_t reduce_floats(cliq_type type, cliq_op op, const uint64_t *codes, const double *scale,
+                              int ins) {
     double total = 0;
     for (int i = 0; i < ins; i++) {
         double term = decode(type, codes[i]);
@@ -151,7 +153,8 @@ static uint64_t combine_integers(cliq_type type, cliq_op op, uint64_t a, uint64_
     }
 }
 
-static uint64_t reduce_integers(cliq_type type, cliq_op op, const uint64_t *codes, const double *scale, int ins) {
+static uint64_t reduce_integers(cliq_type type, cliq_op op, const uint64_t *codes, const double *scale,
+                                int ins) {
     uint64_t total = 0;
     for (int i = 0; i < ins; i++) {
         const uint64_t term = op == SCALED_SUM ? codes[i] * (uint64_t)(int64_t)scale[i] : codes[i];
@@ -162,12 +165,14 @@ static uint64_t reduce_integers(cliq_type type, cliq_op op, const uint64_t *code
     return op == CLIQ_AVG ? (uint64_t)(integer_of(type, total) / ins) : total;
 }
 
-static uint64_t reduce_values(cliq_type type, cliq_op op, const uint64_t *codes, const double *scale, int ins) {
-    return is_float(type) ? reduce_floats(type, op, codes, scale, ins) : reduce_integers(type, op, codes, scale, ins);
+static uint64_t reduce_values(cliq_type type, cliq_op op, const uint64_t *codes, const double *scale,
+                              int ins) {
+    return is_float(type) ? reduce_floats(type, op, codes, scale, ins)
+                          : reduce_integers(type, op, codes, scale, ins);
 }
 
-void reference_reduce(cliq_type type, cliq_op op, const void *const *in, const double *scale, int ins, void *out,
-                      size_t count) {
+void reference_reduce(cliq_type type, cliq_op op, const void *const *in, const double *scale, int ins,
+                      void *out, size_t count) {
     const cliq_type plain = value_type(type);
     const size_t size = cliq_type_size(type);
     const size_t value_size = cliq_type_size(plain);
@@ -235,7 +240,7 @@ void check_elements(const char *what, cliq_type type, const void *got, const voi
         unsigned long long b[2] = {0};
         memcpy(a, (const char *)got + i * size, size);
         memcpy(b, (const char *)wanted + i * size, size);
-        CHECK_THAT(memcmp(a, b, size) == 0, "%s: %s element %zu of %zu is %#llx (%#llx), not %#llx (%#llx)", what,
-                   cliq_type_name(type), i, count, a[0], a[1], b[0], b[1]);
+        CHECK_THAT(memcmp(a, b, size) == 0, "%s: %s element %zu of %zu is %#llx (%#llx), not %#llx (%#llx)",
+                   what, cliq_type_name(type), i, count, a[0], a[1], b[0], b[1]);
     }
 }

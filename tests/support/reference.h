@@ -17,8 +17,8 @@ void random_reduction(uint64_t *state, uint32_t ops, cliq_type *type, cliq_op *o
 void random_elements(uint64_t seed, cliq_type type, void *buffer, size_t count);
 
 /* `scale` has a factor for each input, or is NULL. */
-void reference_reduce(cliq_type type, cliq_op op, const void *const *in, const double *scale, int ins, void *out,
-                      size_t count);
+void reference_reduce(cliq_type type, cliq_op op, const void *const *in, const double *scale, int ins,
+                      void *out, size_t count);
 
 /* Fails the test at the first element that differs. */
 void check_elements(const char *what, cliq_type type, const void *got, const void *wanted, size_t count);

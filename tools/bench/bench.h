@@ -10,7 +10,7 @@ enum { MOST_SIZES = 64, MOST_ROUNDS = 99 };
 struct bench {
     /* From the command line. */
     size_t sizes[MOST_SIZES];
-    int size_count; /* 0 for each part's default sizes */
+    int size_count;       /* 0 for each part's default sizes */
     uint64_t collectives; /* a bit for each */
     cliq_type type;
     cliq_op op;

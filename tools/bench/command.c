@@ -89,7 +89,8 @@ static void read_option(struct request *request, int option) {
         if (strcasecmp(optarg, "all") == 0)
             bench->collectives = UINT64_MAX;
         else if (!cq_parse_choices(optarg, collective_names, &bench->collectives))
-            quit(EXIT_USAGE, "--collectives is \"%s\"; it must be all, or a list from %s", optarg, collective_names);
+            quit(EXIT_USAGE, "--collectives is \"%s\"; it must be all, or a list from %s", optarg,
+                 collective_names);
         break;
     case 't': bench->type = read_type(optarg); break;
     case 'o': bench->op = read_op(optarg); break;
@@ -106,14 +107,20 @@ static void read_option(struct request *request, int option) {
 }
 
 static void read_request(struct request *request, int argc, char **argv) {
-    static const struct option options[] = {
-        {"ranks", required_argument, NULL, 'n'},       {"sizes", required_argument, NULL, 's'},
-        {"collectives", required_argument, NULL, 'c'}, {"type", required_argument, NULL, 't'},
-        {"op", required_argument, NULL, 'o'},          {"on", required_argument, NULL, 'w'},
-        {"rounds", required_argument, NULL, 'r'},      {"json", no_argument, NULL, 'j'},
-        {"join", no_argument, NULL, 'J'},              {"peer", required_argument, NULL, 'p'},
-        {"started-at", required_argument, NULL, 'S'},  {0}};
-    *request = (struct request){.bench = {.collectives = 1U << BENCH_ALLREDUCE, .type = CLIQ_F32, .op = CLIQ_SUM, .rounds = 9}};
+    static const struct option options[] = {{"ranks", required_argument, NULL, 'n'},
+                                            {"sizes", required_argument, NULL, 's'},
+                                            {"collectives", required_argument, NULL, 'c'},
+                                            {"type", required_argument, NULL, 't'},
+                                            {"op", required_argument, NULL, 'o'},
+                                            {"on", required_argument, NULL, 'w'},
+                                            {"rounds", required_argument, NULL, 'r'},
+                                            {"json", no_argument, NULL, 'j'},
+                                            {"join", no_argument, NULL, 'J'},
+                                            {"peer", required_argument, NULL, 'p'},
+                                            {"started-at", required_argument, NULL, 'S'},
+                                            {0}};
+    *request = (struct request){
+        .bench = {.collectives = 1U << BENCH_ALLREDUCE, .type = CLIQ_F32, .op = CLIQ_SUM, .rounds = 9}};
     for (int option; (option = next_option(argc, argv, "n:", options, usage)) != -1;)
         read_option(request, option);
     if (optind < argc)
@@ -135,8 +142,11 @@ static int start_ranks(int ranks, int argc, char **argv) {
     arguments[1] = argv[0];
     arguments[2] = started_at.text;
     memcpy(arguments + 3, argv + 1, (size_t)argc * sizeof *argv);
-    const int status = launch(&(struct plan){
-        .ranks = ranks, .bind = true, .grace = DEFAULT_GRACE, .program = "/proc/self/exe", .arguments = arguments});
+    const int status = launch(&(struct plan){.ranks = ranks,
+                                             .bind = true,
+                                             .grace = DEFAULT_GRACE,
+                                             .program = "/proc/self/exe",
+                                             .arguments = arguments});
     free(arguments);
     return status;
 }
@@ -180,7 +190,8 @@ static void run_rank(struct request *request) {
     const bool reports = cliq_rank(bench->comm) == 0;
     must(cliq_allreduce(bench->comm, &(float){1}, &(float){0}, 1, CLIQ_F32, CLIQ_SUM, CLIQ_NOW));
     if (reports)
-        report_begin(bench, request->started_at && !bench->peer ? (double)(cq_now() - request->started_at) / 1e6 : 0);
+        report_begin(
+            bench, request->started_at && !bench->peer ? (double)(cq_now() - request->started_at) / 1e6 : 0);
 
     if (request->where != GPU && !(bench->peer && bench->peer->attach))
         bench_host(bench);

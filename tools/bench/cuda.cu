@@ -116,8 +116,9 @@ void tile(void *buffer, size_t bytes, const void *pattern, size_t period, void *
 bool check_and_spoil(void *buffer, size_t bytes, const void *pattern, size_t period, size_t phase,
                      void *stream) {
     *tools.differences = 0;
-    check_kernel<<<BLOCKS, THREADS, 0, as_stream(stream)>>>(
-        static_cast<char *>(buffer), bytes, static_cast<const char *>(pattern), period, phase, tools.differences);
+    check_kernel<<<BLOCKS, THREADS, 0, as_stream(stream)>>>(static_cast<char *>(buffer), bytes,
+                                                            static_cast<const char *>(pattern), period, phase,
+                                                            tools.differences);
     must(cudaGetLastError());
     synchronize(stream);
     return *tools.differences == 0;
@@ -165,6 +166,6 @@ void destroy_graph(void *graph) {
 } // namespace
 
 extern "C" const struct bench_gpu bench_gpu = {
-    count,       select_device, allocate,  release,      allocate_pinned, release_pinned, create_stream,
-    destroy_stream, synchronize, copy,      tile,         check_and_spoil, compute,        start_timer,
-    stop_timer,  begin_graph,   end_graph, launch_graph, destroy_graph};
+    count,          select_device, allocate,  release,      allocate_pinned, release_pinned, create_stream,
+    destroy_stream, synchronize,   copy,      tile,         check_and_spoil, compute,        start_timer,
+    stop_timer,     begin_graph,   end_graph, launch_graph, destroy_graph};

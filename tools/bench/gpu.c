@@ -176,8 +176,8 @@ static double time_batch(const struct rig *rig, const struct scenario *scenario,
     must(cliq_barrier(comm, CLIQ_NOW));
 
     for (size_t n = 0; n <= calls; n++) {
-        if (!gpu->check_and_spoil(nth_call(rig, bytes, n).out, bytes, rig->patterns + rig->period, rig->period,
-                                  n * CALL_SPACING, rig->stream))
+        if (!gpu->check_and_spoil(nth_call(rig, bytes, n).out, bytes, rig->patterns + rig->period,
+                                  rig->period, n * CALL_SPACING, rig->stream))
             quit(EXIT_FAILURE, "wrong result from %s at %zu bytes on the GPU of rank %d",
                  is_peer ? rig->bench.peer->name() : "cliq", bytes, rig->rank);
     }
@@ -204,8 +204,9 @@ static void measure(const struct rig *rig, const struct scenario *scenario, size
                              &(double){time_batch(rig, scenario, is_peer, bytes, calls[is_peer])}, 1);
     }
     if (rig->rank == 0)
-        report_row(bench, &(struct row){BENCH_ALLREDUCE, scenario->name, scenario->heading, bytes, &series[0],
-                                        contenders == 2 ? &series[1] : NULL, .copy_gb_per_s = rig->copy_gb_per_s});
+        report_row(bench,
+                   &(struct row){BENCH_ALLREDUCE, scenario->name, scenario->heading, bytes, &series[0],
+                                 contenders == 2 ? &series[1] : NULL, .copy_gb_per_s = rig->copy_gb_per_s});
     series_clear(&series[0]);
     series_clear(&series[1]);
 }

@@ -108,7 +108,8 @@ static void measure(struct arena *arena, struct bench_call call, struct outcome 
     outcome->crossing_ns = median(crossings, (size_t)bench->rounds);
 }
 
-static void sweep(struct arena *arena, enum bench_collective collective, const size_t *sizes, int size_count) {
+static void sweep(struct arena *arena, enum bench_collective collective, const size_t *sizes,
+                  int size_count) {
     static const char *const scenarios[] = {"host-private", "host-window"};
     static const char *const headings[] = {"host, private buffers", "host, buffers in a window"};
     const struct bench *bench = arena->bench;
@@ -117,16 +118,18 @@ static void sweep(struct arena *arena, enum bench_collective collective, const s
     struct outcome *outcomes = allocate((size_t)count * sizeof *outcomes);
     for (int i = 0; i < count; i++) {
         const size_t elements = has_data ? sizes[i] / cliq_type_size(bench->type) : 0;
-        measure(arena, (struct bench_call){collective, .count = elements, .type = bench->type, .op = bench->op},
+        measure(arena,
+                (struct bench_call){collective, .count = elements, .type = bench->type, .op = bench->op},
                 &outcomes[i]);
     }
     for (int contender = PRIVATE; cliq_rank(bench->comm) == 0 && contender <= (has_data ? WINDOW : PRIVATE);
          contender++) {
         for (struct outcome *outcome = outcomes; outcome < outcomes + count; outcome++) {
             struct series *peer = outcome->series[PEER].count ? &outcome->series[PEER] : NULL;
-            report_row(bench, &(struct row){collective, scenarios[contender], has_data ? headings[contender] : "host",
-                                            outcome->bytes, &outcome->series[contender], peer,
-                                            .crossing_ns = outcome->crossing_ns});
+            report_row(bench,
+                       &(struct row){collective, scenarios[contender],
+                                     has_data ? headings[contender] : "host", outcome->bytes,
+                                     &outcome->series[contender], peer, .crossing_ns = outcome->crossing_ns});
         }
     }
     for (int i = 0; i < count * CONTENDERS; i++)
@@ -135,9 +138,9 @@ static void sweep(struct arena *arena, enum bench_collective collective, const s
 }
 
 void bench_host(const struct bench *bench) {
-    static const size_t default_sizes[] = {8,           64,           CQ_KIB, 4 * CQ_KIB, 16 * CQ_KIB,
-                                           64 * CQ_KIB, 256 * CQ_KIB, CQ_MIB, 4 * CQ_MIB, 16 * CQ_MIB,
-                                           64 * CQ_MIB};
+    static const size_t default_sizes[] = {8,           64,          CQ_KIB,       4 * CQ_KIB,
+                                           16 * CQ_KIB, 64 * CQ_KIB, 256 * CQ_KIB, CQ_MIB,
+                                           4 * CQ_MIB,  16 * CQ_MIB, 64 * CQ_MIB};
     const size_t *sizes = bench->size_count ? bench->sizes : default_sizes;
     const int rank = cliq_rank(bench->comm);
     int size_count = bench->size_count ? bench->size_count : (int)CQ_COUNT_OF(default_sizes);

@@ -10,8 +10,11 @@ struct float_format {
     int least_exponent; /* of a normal number */
 };
 
-static const struct float_format narrow_floats[] = {
-    {CLIQ_F8E4M3, 3, -6}, {CLIQ_F8E5M2, 2, -14}, {CLIQ_F16, 10, -14}, {CLIQ_BF16, 7, -126}, {CLIQ_F32, 23, -126}};
+static const struct float_format narrow_floats[] = {{CLIQ_F8E4M3, 3, -6},
+                                                    {CLIQ_F8E5M2, 2, -14},
+                                                    {CLIQ_F16, 10, -14},
+                                                    {CLIQ_BF16, 7, -126},
+                                                    {CLIQ_F32, 23, -126}};
 
 bool can_check(cliq_type type, cliq_op op) {
     return type >= CLIQ_I8 && type <= CLIQ_F64 && op >= CLIQ_SUM && op <= CLIQ_AVG;
@@ -77,7 +80,8 @@ void pattern_write(const struct pattern *pattern, size_t phase, void *buffer, si
 bool pattern_matches(const struct pattern *pattern, size_t phase, const void *buffer, size_t bytes) {
     const size_t period = pattern->period_bytes;
     for (size_t at = 0; at < bytes; at += period) {
-        if (memcmp((const char *)buffer + at, pattern->bytes + phase % period, cq_min(period, bytes - at)) != 0)
+        if (memcmp((const char *)buffer + at, pattern->bytes + phase % period, cq_min(period, bytes - at)) !=
+            0)
             return false;
     }
     return true;

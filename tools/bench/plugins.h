@@ -36,7 +36,7 @@ struct bench_peer {
 
 /* Exported under the name "bench_gpu". Functions act on the calling thread's device. */
 struct bench_gpu {
-    int (*count)(void); /* 0 without a driver */
+    int (*count)(void);                 /* 0 without a driver */
     const char *(*select)(int ordinal); /* returns its name */
     void *(*allocate)(size_t bytes);
     void (*release)(void *memory);

@@ -92,7 +92,8 @@ static void print_json_row(const struct row *row, const struct figures *figures)
     if (row->crossing_ns > 0)
         printf(", \"crossing_ns\": %.1f", row->crossing_ns);
     if (row->copy_gb_per_s > 0)
-        printf(", \"copy_gb_per_s\": %.1f, \"share_of_copy\": %.4f", row->copy_gb_per_s, figures->share_of_copy);
+        printf(", \"copy_gb_per_s\": %.1f, \"share_of_copy\": %.4f", row->copy_gb_per_s,
+               figures->share_of_copy);
     if (row->peer)
         printf(", \"peer_median_us\": %.4f, \"speedup\": %.3f", figures->peer_median_us, figures->speedup);
     putchar('}');
@@ -105,13 +106,13 @@ static void print_table_row(const struct row *row, const struct figures *figures
         printf("\n%s, %s", collective_name(row->collective).text, row->heading);
         if (row->copy_gb_per_s > 0)
             printf(" (a copy moves %.0f GB/s)", row->copy_gb_per_s);
-        printf("\n%10s %11s %11s %9s %9s%s%s%s  result\n", "size", "median us", "p99 us", "alg GB/s", "bus GB/s",
-               row->crossing_ns > 0 ? "  line ns" : "", row->copy_gb_per_s > 0 ? "  of copy" : "",
+        printf("\n%10s %11s %11s %9s %9s%s%s%s  result\n", "size", "median us", "p99 us", "alg GB/s",
+               "bus GB/s", row->crossing_ns > 0 ? "  line ns" : "", row->copy_gb_per_s > 0 ? "  of copy" : "",
                row->peer ? "     peer us  speedup" : "");
     }
     previous = *row;
-    printf("%10s %11.3f %11.3f %9.2f %9.2f", size_phrase(row->bytes).text, figures->median_us, figures->p99_us,
-           figures->algorithm_gb_per_s, figures->bus_gb_per_s);
+    printf("%10s %11.3f %11.3f %9.2f %9.2f", size_phrase(row->bytes).text, figures->median_us,
+           figures->p99_us, figures->algorithm_gb_per_s, figures->bus_gb_per_s);
     if (row->crossing_ns > 0)
         printf(" %8.0f", row->crossing_ns);
     if (row->copy_gb_per_s > 0)
@@ -125,8 +126,8 @@ void report_begin(const struct bench *bench, double start_up_ms) {
     const char *peer = bench->peer ? bench->peer->name() : NULL;
     const int ranks = cliq_size(bench->comm);
     if (bench->json) {
-        printf("{\n  \"version\": \"%s\", \"ranks\": %d, \"type\": \"%s\", \"op\": \"%s\", ", cliq_version(), ranks,
-               cliq_type_name(bench->type), cliq_op_name(bench->op));
+        printf("{\n  \"version\": \"%s\", \"ranks\": %d, \"type\": \"%s\", \"op\": \"%s\", ", cliq_version(),
+               ranks, cliq_type_name(bench->type), cliq_op_name(bench->op));
         print_json_text("peer", peer);
         if (start_up_ms > 0)
             printf(", \"start_up_ms\": %.2f", start_up_ms);

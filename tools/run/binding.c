@@ -8,7 +8,8 @@
 /* The lowest-numbered hardware thread of the same core. */
 static int core_of(int processor) {
     char siblings[32];
-    FILE *file = fopen(cq_phrase("/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", processor).text, "re");
+    FILE *file =
+        fopen(cq_phrase("/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", processor).text, "re");
     const bool is_known = file && fgets(siblings, sizeof siblings, file);
     if (file)
         fclose(file);

@@ -15,12 +15,10 @@ static const char usage[] =
     "The exit status is that of the rank that failed first, or 128 + the signal that killed it.\n";
 
 int run_command(int argc, char **argv) {
-    static const struct option options[] = {{"ranks", required_argument, NULL, 'n'},
-                                            {"prefix", no_argument, NULL, 'p'},
-                                            {"keep-going", no_argument, NULL, 'k'},
-                                            {"grace", required_argument, NULL, 'g'},
-                                            {"no-bind", no_argument, NULL, 'b'},
-                                            {0}};
+    static const struct option options[] = {
+        {"ranks", required_argument, NULL, 'n'}, {"prefix", no_argument, NULL, 'p'},
+        {"keep-going", no_argument, NULL, 'k'},  {"grace", required_argument, NULL, 'g'},
+        {"no-bind", no_argument, NULL, 'b'},     {0}};
     struct plan plan = {.bind = true, .grace = DEFAULT_GRACE};
     for (int option; (option = next_option(argc, argv, "n:", options, usage)) != -1;) {
         switch (option) {

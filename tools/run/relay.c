@@ -30,7 +30,8 @@ static void emit(struct relay *relay, const char *text, size_t length) {
 bool relay_pump(struct relay *relay) {
     if (relay->from == CQ_NO_FD)
         return false;
-    const ssize_t got = read(relay->from, relay->pending + relay->length, sizeof relay->pending - relay->length);
+    const ssize_t got =
+        read(relay->from, relay->pending + relay->length, sizeof relay->pending - relay->length);
     if (got == 0)
         cq_close(&relay->from);
     if (got <= 0)

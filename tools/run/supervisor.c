@@ -94,7 +94,8 @@ static void start_ranks(struct job *job, const sigset_t *mask) {
     const bool binds = plan->bind && deal_processors(plan->ranks, processors);
     for (int rank = 0; rank < plan->ranks; rank++) {
         for (int i = 0; i < 2; i++)
-            job->rank[rank].output[i] = (struct relay){.from = CQ_NO_FD, .to = STDOUT_FILENO + i, .rank = rank};
+            job->rank[rank].output[i] =
+                (struct relay){.from = CQ_NO_FD, .to = STDOUT_FILENO + i, .rank = rank};
         const int error = start_rank(job, rank, binds ? &processors[rank] : NULL, mask);
         if (error) {
             kill_descendants();

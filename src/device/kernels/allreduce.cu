@@ -12,8 +12,9 @@ static __device__ __forceinline__ uint64_t threads_in_grid() {
 
 /* ---- Straight from and to the ranks' buffers ---- */
 
-/* Reduces items `begin` to `end`, of type Raw, counted from byte `offset` of every buffer. Each thread has the
- * loads of DEPTH items from BATCH ranks in flight together. Loads bypass L1, which peers' writes do not reach. */
+/* Reduces items `begin` to `end`, of type Raw, counted from byte `offset` of every buffer. Each thread has
+ * the loads of DEPTH items from BATCH ranks in flight together. Loads bypass L1, which peers' writes do not
+ * reach. */
 template <typename Format, typename Raw, int DEPTH, int BATCH>
 static __device__ __forceinline__ void reduce_items(const Notes &notes, int size, cliq_op op, uint64_t offset,
                                                     uint64_t begin, uint64_t end) {
@@ -28,8 +29,8 @@ static __device__ __forceinline__ void reduce_items(const Notes &notes, int size
 #pragma unroll
                 for (int d = 0; d < DEPTH; d++) {
                     if (first + i < size && item + d * stride < end)
-                        raw[i][d] = __ldcg(reinterpret_cast<const Raw *>(notes.in[first + i] + offset) + item +
-                                           d * stride);
+                        raw[i][d] = __ldcg(reinterpret_cast<const Raw *>(notes.in[first + i] + offset) +
+                                           item + d * stride);
                 }
             }
 #pragma unroll
@@ -62,7 +63,8 @@ static __device__ __forceinline__ void reduce_share(const cq_launch &launch, con
     const uint64_t common = misalignment(notes.in[0]);
     bool are_alike = true;
     for (int rank = 0; rank < launch.size; rank++)
-        are_alike = are_alike && misalignment(notes.in[rank]) == common && misalignment(notes.out[rank]) == common;
+        are_alike =
+            are_alike && misalignment(notes.in[rank]) == common && misalignment(notes.out[rank]) == common;
     const uint64_t head = are_alike ? min(-common % CQ_VECTOR_BYTES, launch.bytes) : launch.bytes;
     const uint64_t vectors = (launch.bytes - head) / CQ_VECTOR_BYTES;
     const uint64_t tail = head + vectors * CQ_VECTOR_BYTES;
@@ -72,7 +74,7 @@ static __device__ __forceinline__ void reduce_share(const cq_launch &launch, con
         return at == 0 ? 0 : at == shares ? items : items / shares / 32 * 32 * at;
     };
     reduce_items<Format, uint4, DEPTH, 2>(notes, launch.size, op, head, boundary(vectors, share),
-                                                      boundary(vectors, share + 1));
+                                          boundary(vectors, share + 1));
     if (head == 0 && tail == launch.bytes)
         return;
 #pragma unroll 1
@@ -85,18 +87,23 @@ static __device__ __forceinline__ void reduce_share(const cq_launch &launch, con
 
 /* ---- Through packets ---- */
 
-/* Each half holds four bytes of data under CQ_FULL, and is written whole, so data needs no flag of its own. */
+/* Each half holds four bytes of data under CQ_FULL, and is written whole, so data needs no flag of its own.
+ */
 struct alignas(16) Packet {
     uint64_t low, high;
 };
 
 static __device__ __forceinline__ void store_packet(Packet *packet, Packet value) {
-    asm volatile("st.volatile.global.v2.u64 [%0], {%1, %2};" : : "l"(packet), "l"(value.low), "l"(value.high));
+    asm volatile("st.volatile.global.v2.u64 [%0], {%1, %2};"
+                 :
+                 : "l"(packet), "l"(value.low), "l"(value.high));
 }
 
 static __device__ __forceinline__ Packet load_packet(const Packet *packet) {
     Packet value;
-    asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];" : "=l"(value.low), "=l"(value.high) : "l"(packet));
+    asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(value.low), "=l"(value.high)
+                 : "l"(packet));
     return value;
 }
 
@@ -107,7 +114,8 @@ static __device__ __forceinline__ Packet *packet_at(const cq_launch &launch, con
            (parity(notes) * launch.size + sender) * launch.layout.units + at / CQ_UNIT_BYTES;
 }
 
-static __device__ __forceinline__ bool is_whole_unit(const cq_launch &launch, const char *buffer, uint64_t at) {
+static __device__ __forceinline__ bool is_whole_unit(const cq_launch &launch, const char *buffer,
+                                                     uint64_t at) {
     return reinterpret_cast<uintptr_t>(buffer) % CQ_UNIT_BYTES == 0 && at + CQ_UNIT_BYTES <= launch.bytes;
 }
 
@@ -233,8 +241,8 @@ static __device__ __forceinline__ void delegated(const cq_launch &launch, Notes 
         return;
 
     /* The last block to have read the tickets voids them. The answer is not needed until the data is done. */
-    const bool is_last = rank == 0 && (gridDim.x == 1 ||
-                                       atomicInc(&control->tickets_read, gridDim.x - 1) == gridDim.x - 1);
+    const bool is_last =
+        rank == 0 && (gridDim.x == 1 || atomicInc(&control->tickets_read, gridDim.x - 1) == gridDim.x - 1);
     Arithmetic::apply(launch, [&](auto format, cliq_op op) {
         reduce_share<decltype(format), Arithmetic::DEPTH>(launch, notes, op, 0, 1);
     });

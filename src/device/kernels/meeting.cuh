@@ -1,9 +1,9 @@
 /* How one block of a kernel meets the same block of the other ranks' kernels, and how it gives up.
  *
- * Ranks write into each other's control memory and poll their own. Invariant: a word is 0 until its one writer
- * fills it, and its one reader empties it again, so no flag carries a number that could wrap or go stale. Calls
- * alternate between two sets of words. A rank that refills a set has met its reader in the call between, and
- * the reader's stream began that call only after the emptying kernel had ended. */
+ * Ranks write into each other's control memory and poll their own. Invariant: a word is 0 until its one
+ * writer fills it, and its one reader empties it again, so no flag carries a number that could wrap or go
+ * stale. Calls alternate between two sets of words. A rank that refills a set has met its reader in the call
+ * between, and the reader's stream began that call only after the emptying kernel had ended. */
 #pragma once
 
 #include "device/kernels/protocol.h"
@@ -180,8 +180,8 @@ static __device__ __forceinline__ void accept_call(const cq_launch &launch, Note
     notes.out[rank] = address_in(launch.out, theirs[CQ_CALL_OUT]);
 }
 
-static __device__ __forceinline__ uint64_t *call_word(const cq_launch &launch, const Notes &notes, int receiver,
-                                                      int sender) {
+static __device__ __forceinline__ uint64_t *call_word(const cq_launch &launch, const Notes &notes,
+                                                      int receiver, int sender) {
     auto *calls = reinterpret_cast<cq_device_call *>(control_of(launch, receiver) + launch.layout.calls);
     return &calls[(blockIdx.x * 2 + parity(notes)) * launch.size + sender].word[threadIdx.x % CQ_CALL_WORDS];
 }

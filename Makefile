@@ -1,0 +1,42 @@
+# The short way in. CMake does the building.
+BUILD ?= build
+CUDA ?= ON
+CUDA_ARCHS ?= 80 90
+CMAKE_OPTIONS ?=
+JOBS ?= $(shell nproc)
+# Further MPI installations for `make bench`, as prefixes, and options for bench/compare.py.
+MPI ?=
+BENCH_OPTIONS ?=
+
+MAKEFLAGS += --no-print-directory
+.PHONY: all run suites test test-gpu bench lint clean
+
+all:
+	@scripts/need $(firstword $(CC)):gcc /usr/include/stdio.h:libc6-dev cmake:cmake
+	@cmake -S . -B $(BUILD) --log-level=NOTICE -DCMAKE_RULE_MESSAGES=OFF -DCLIQ_CUDA=$(CUDA) \
+		-DCLIQ_CUDA_ARCHS="$(CUDA_ARCHS)" $(CMAKE_OPTIONS) >/dev/null
+	@echo "Building in $(BUILD)"
+	@cmake --build $(BUILD) -j $(JOBS) >/dev/null
+
+run: all
+	@$(BUILD)/bin/cliq bench
+
+suites: all
+	@cmake --build $(BUILD) -j $(JOBS) --target suites >/dev/null
+
+test: suites
+	@scripts/need --optional $$(grep -v '^#' tests/packages.txt)
+	@scripts/test $(BUILD)
+
+test-gpu: suites
+	@scripts/test $(BUILD) -L gpu
+
+bench: all
+	@scripts/need python3:python3
+	@python3 bench/compare.py --build $(BUILD) $(addprefix --mpi ,$(MPI)) $(BENCH_OPTIONS)
+
+lint: suites
+	@scripts/lint $(BUILD)
+
+clean:
+	rm -rf $(BUILD)

@@ -1,0 +1,187 @@
+"""Measures cliq beside every peer that can be found, and prints the ratios and the targets.
+
+An MPI or NCCL runs in the same processes as cliq, and the two take turns round by round. Gloo needs Python, so
+it takes turns with cliq pass by pass.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import peers
+from targets import START_UP_MS, judge
+
+Report = dict[str, Any]
+HOST_SIZES = "8,1K,16K,256K,4M,64M"
+GPU_SIZES = "1K,4K,256K,4M,64M,256M"
+
+
+@dataclass
+class Row:
+    """One collective, scenario and size, over all passes."""
+
+    cliq: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    peer_us: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    speedup: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+    def figure(self, name: str) -> float | None:
+        return statistics.median(self.cliq[name]) if self.cliq.get(name) else None
+
+    def least_speedup(self) -> float | None:
+        return min((statistics.median(values) for values in self.speedup.values()), default=None)
+
+
+class Results:
+    def __init__(self) -> None:
+        self.tables: dict[tuple[str, str], dict[int, Row]] = defaultdict(lambda: defaultdict(Row))
+        self.start_up_ms: list[float] = []
+
+    def add(self, report: Report) -> None:
+        peer = " ".join((report["peer"] or "").replace("Version:", "").split())
+        for entry in report["rows"]:
+            row = self.tables[entry["collective"], entry["scenario"]][entry["bytes"]]
+            for name in ("median_us", "crossing_ns", "copy_gb_per_s", "share_of_copy"):
+                if name in entry:
+                    row.cliq[name].append(entry[name])
+            if "peer_median_us" in entry:
+                row.peer_us[peer].append(entry["peer_median_us"])
+                row.speedup[peer].append(
+                    entry.get("speedup") or entry["peer_median_us"] / row.cliq["median_us"][-1]
+                )
+
+
+def run_json(command: list[str], env: dict[str, str] | None = None) -> Report:
+    output = subprocess.run(command, stdout=subprocess.PIPE, stdin=subprocess.DEVNULL, text=True, env=env)
+    if output.returncode != 0:
+        sys.exit(f"This failed: {' '.join(command)}")
+    report: Report = json.JSONDecoder().raw_decode(output.stdout, output.stdout.index("{"))[0]
+    return report
+
+
+class Runner:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self.cliq = str(options.build / "bin" / "cliq")
+
+    def bench(self, where: str, sizes: str, peer: peers.Peer | None = None) -> Report:
+        options = self.options
+        command = [
+            self.cliq,
+            "bench",
+            "--json",
+            "--on",
+            where,
+            "--sizes",
+            sizes,
+            "--rounds",
+            str(options.rounds),
+        ]
+        command += ["--collectives", options.collectives if where == "host" else "allreduce"]
+        if peer:
+            command += ["--peer", str(peer.plugin.absolute())]
+        if peer and peer.launcher:
+            return run_json([*peer.launcher, *command, "--join"])
+        return run_json([*command, "-n", str(options.ranks)])
+
+    def gloo(self, sizes: list[int]) -> Report:
+        with tempfile.TemporaryDirectory() as folder:
+            script = [sys.executable, str(Path(__file__).with_name("gloo_peer.py")), f"{folder}/store"]
+            ranks = [self.cliq, "run", "-n", str(self.options.ranks)]
+            threads = str(max(len(os.sched_getaffinity(0)) // self.options.ranks, 1))
+            command = [*ranks, *script, str(self.options.rounds), *map(str, sizes)]
+            return run_json(command, {"OMP_NUM_THREADS": threads, **os.environ})
+
+
+def measure(options: argparse.Namespace) -> Results:
+    runner = Runner(options)
+    results = Results()
+    folder = options.build / "peers"
+    mpis = peers.find_mpis(options.mpi, options.ranks, folder)
+    if not mpis:
+        peers.skip("MPI", "none was found; name one with `make bench MPI=PREFIX`")
+    gpu = options.on != "host" and runner.bench("all", "8")["gpu"]
+    if options.on == "gpu" and not gpu:
+        sys.exit("No GPU was found")
+    gpu_peers = [*mpis, *peers.find_nccl(folder)] if gpu else []
+    has_gloo = gpu and peers.has_gloo()
+    if gpu:
+        print(f"GPU: {gpu}. An MPI is staged through pinned host memory.")
+
+    for number in range(options.passes):
+        print(f"Pass {number + 1} of {options.passes}", file=sys.stderr)
+        if options.on != "gpu":
+            results.start_up_ms.append(runner.bench("host", "8")["start_up_ms"])
+            for peer in mpis or [None]:
+                results.add(runner.bench("host", options.sizes or HOST_SIZES, peer))
+        if gpu:
+            for peer in gpu_peers or [None]:
+                results.add(runner.bench("gpu", options.sizes or GPU_SIZES, peer))
+        if has_gloo:
+            results.add(runner.gloo(list(results.tables["allreduce", "gpu-back-to-back"])))
+    return results
+
+
+def size_text(size: int) -> str:
+    for shift, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if size and size % (1 << shift) == 0:
+            return f"{size >> shift} {unit}"
+    return f"{size} B"
+
+
+def cells(collective: str, scenario: str, size: int, row: Row, ranks: int) -> dict[str, str]:
+    time, share, least = row.figure("median_us"), row.figure("share_of_copy"), row.least_speedup()
+    line = {"size": size_text(size), "cliq us": f"{time:.2f}"}
+    if crossings := row.cliq.get("crossing_ns"):
+        line["line ns"] = f"{min(crossings):.0f}-{max(crossings):.0f}"
+    if share is not None:
+        line[f"of {row.figure('copy_gb_per_s'):.0f} GB/s copy"] = f"{share:.0%}"
+    for peer, times in row.peer_us.items():
+        line[f"{peer} us"] = f"{statistics.median(times):.2f} ({statistics.median(row.speedup[peer]):.1f}x)"
+    if least is not None:
+        line["vs fastest"] = f"{least:.2f}x"
+    line["target"] = judge(collective, scenario, size, ranks, time, share, least)
+    return line
+
+
+def print_results(results: Results, ranks: int) -> None:
+    for (collective, scenario), rows in results.tables.items():
+        lines = [cells(collective, scenario, size, row, ranks) for size, row in rows.items()]
+        widths = {key: max(len(key), *(len(line.get(key, "")) for line in lines)) for key in lines[0]}
+        print(f"\n{collective}, {scenario}, {ranks} ranks")
+        for line in [{key: key for key in widths}, *lines]:
+            print("  ".join(line.get(key, "").rjust(width) for key, width in widths.items()).rstrip())
+        speedups = [speedup for row in rows.values() if (speedup := row.least_speedup())]
+        if len(speedups) > 1:
+            print(f"geometric mean against the fastest peer: {statistics.geometric_mean(speedups):.2f}x")
+    if results.start_up_ms:
+        print(
+            f"\nstart to first all-reduce: {statistics.median(results.start_up_ms):.1f} ms (target {START_UP_MS})"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--build", type=Path, default=Path("build"))
+    parser.add_argument("--mpi", type=Path, action="append", default=[], help="the prefix of an MPI")
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--on", choices=("all", "host", "gpu"), default="all")
+    parser.add_argument("--collectives", default="all", help="as for `cliq bench`")
+    parser.add_argument("--sizes", help="as for `cliq bench`")
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each contender gets in a pass")
+    parser.add_argument("--passes", type=int, default=3, help="times that each program is started")
+    options = parser.parse_args()
+    print_results(measure(options), options.ranks)
+
+
+if __name__ == "__main__":
+    main()
