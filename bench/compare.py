@@ -1,7 +1,7 @@
 """Measures cliq beside every peer that can be found, and prints the ratios and the targets.
 
-An MPI or NCCL runs in the same processes as cliq, and the two take turns round by round. Gloo needs Python, so
-it takes turns with cliq pass by pass.
+An MPI or NCCL runs in the same processes as cliq, and the two take turns round by round. Gloo needs Python,
+so it takes turns with cliq pass by pass.
 """
 
 from __future__ import annotations
@@ -164,9 +164,8 @@ def print_results(results: Results, ranks: int) -> None:
         if len(speedups) > 1:
             print(f"geometric mean against the fastest peer: {statistics.geometric_mean(speedups):.2f}x")
     if results.start_up_ms:
-        print(
-            f"\nstart to first all-reduce: {statistics.median(results.start_up_ms):.1f} ms (target {START_UP_MS})"
-        )
+        start_up = statistics.median(results.start_up_ms)
+        print(f"\nstart to first all-reduce: {start_up:.1f} ms (target {START_UP_MS})")
 
 
 def main() -> None:

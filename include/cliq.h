@@ -160,6 +160,12 @@ cliq_status cliq_id_create(const cliq_options *options, cliq_id *id);
 cliq_status cliq_comm_create(const cliq_id *id, int rank, int size, const cliq_options *options,
                              cliq_comm **comm);
 
+/* Gives every rank, in `all`, the `bytes` that each passes in `own`, in rank order. Returns 0 on success. */
+typedef int cliq_allgather_fn(void *context, const void *own, void *all, size_t bytes);
+/* Collective over `size` callers that can already all-gather, which is used only during this call. */
+cliq_status cliq_comm_adopt(cliq_allgather_fn *allgather, void *context, int rank, int size,
+                            const cliq_options *options, cliq_comm **comm);
+
 /* These give -1 for NULL. */
 int cliq_rank(const cliq_comm *comm);
 int cliq_size(const cliq_comm *comm);
@@ -168,7 +174,11 @@ int cliq_size(const cliq_comm *comm);
  * call on the communicator returns the same error at once. */
 cliq_status cliq_comm_status(cliq_comm *comm, cliq_fault *fault);
 
-/* Ends every wait on the communicator, on every rank, with CLIQ_ERR_ABORTED. `reason` may be NULL. */
+/* Also tells the launcher, or without one the parent process, to end the whole job. */
+#define CLIQ_ABORT_JOB 1U
+
+/* Ends every wait on the communicator, on every rank, with CLIQ_ERR_ABORTED. `reason` may be NULL. `flags` is
+ * 0 or CLIQ_ABORT_JOB. */
 cliq_status cliq_comm_abort(cliq_comm *comm, int code, const char *reason, uint32_t flags);
 
 /* Leaves the communicator, waiting for no peer; stream calls that have not finished fail. No other thread may

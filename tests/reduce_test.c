@@ -23,7 +23,7 @@ static void check_random_case(const struct cq_instruction_set *set, cliq_type ty
     const size_t count = random_size(state, MOST_BYTES / size);
     const size_t alignment = alignment_of(type);
     const void *in[MOST_INS];
-    void *out[MOST_OUTS];
+    void *out[MOST_OUTS] = {NULL};
     double scale[MOST_INS];
     struct cq_reduction reduction = {in, out, scale, .ins = 2};
     if (random_below(state, 2))

@@ -132,7 +132,7 @@ static void run_out_of_descriptors(struct rank *self) {
             setrlimit(RLIMIT_NOFILE, &(struct rlimit){COUNT_OF(taken), limit.rlim_max});
             while ((taken[count] = dup(STDERR_FILENO)) >= 0)
                 count++;
-            for (int i = 0; i < spare; i++)
+            for (int i = 0; i < spare && count > 0; i++)
                 close(taken[--count]);
         }
         const cliq_status status = create(self, self->rank, self->size, 0);

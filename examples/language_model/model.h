@@ -40,9 +40,9 @@ ANYWHERE void learn(struct text text, int step, int example, const float *weight
         odds[next] = expf(votes);
         total += odds[next];
     }
-    ADD_TO(sums[LOSS], -log2f(odds[window[CONTEXT]] / total) / BATCH);
+    ADD_TO(sums[LOSS], -log2f(odds[window[CONTEXT]] / total) / (float)BATCH);
     for (int next = 0; next < BYTES; next++) {
-        const float error = (odds[next] / total - (float)(next == window[CONTEXT])) / BATCH;
+        const float error = (odds[next] / total - (float)(next == window[CONTEXT])) / (float)BATCH;
         for (int i = 0; i < CONTEXT; i++)
             ADD_TO(sums[(i * BYTES + window[i]) * BYTES + next], error);
     }

@@ -51,7 +51,8 @@ bool cq_streams_are_idle(const struct cq_streams *streams);
 
 /* Raises the fault that a kernel has reported, if any, and returns the communicator's status. */
 cliq_status cq_streams_check(struct cq_streams *streams);
-uint64_t cq_streams_watch(void *streams);
+/* The chore; `context` is the struct cq_streams. */
+uint64_t cq_streams_watch(void *context);
 struct cq_phrase cq_stream_call_phrase(uint64_t count, uint64_t what);
 
 /* ---- gpu_delegated.c ---- */

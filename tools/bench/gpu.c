@@ -109,7 +109,7 @@ static double measure_copy(const struct rig *rig) {
                 rig->gpu->start_timer(rig->stream);
             rig->gpu->copy(memory + bytes, memory, bytes, rig->stream);
         }
-        rates[try] = 2.0 * COPIES * (double)bytes / rig->gpu->stop_timer(rig->stream) / 1e3;
+        rates[try] = (double)(bytes * 2 * COPIES) / rig->gpu->stop_timer(rig->stream) / 1e3;
     }
     rig->gpu->release(memory);
     return median(rates, TRIES);

@@ -44,7 +44,7 @@ static double crossing_ns(struct arena *arena) {
         }
         atomic_store_explicit(arena->ball, arena->passes + 1, memory_order_release);
     }
-    return (double)(cq_now() - start) / PASSES;
+    return (double)(cq_now() - start) / (double)PASSES;
 }
 
 static double time_call(struct arena *arena, enum contender contender, struct bench_call call) {
@@ -89,15 +89,15 @@ struct outcome {
 /* The contenders take turns, round by round. */
 static void measure(struct arena *arena, struct bench_call call, struct outcome *outcome) {
     const struct bench *bench = arena->bench;
-    const int contenders = bench->peer && bench->peer->supports(&call) ? CONTENDERS : PEER;
+    const enum contender contenders = bench->peer && bench->peer->supports(&call) ? CONTENDERS : PEER;
     size_t calls[CONTENDERS];
     double crossings[MOST_ROUNDS];
     double times[MOST_CALLS];
-    for (int contender = 0; contender < contenders; contender++)
+    for (enum contender contender = 0; contender < contenders; contender++)
         calls[contender] = calls_per_round(arena, contender, call);
     for (int round = 0; round < bench->rounds; round++) {
         crossings[round] = crossing_ns(arena);
-        for (int contender = 0; contender < contenders; contender++) {
+        for (enum contender contender = 0; contender < contenders; contender++) {
             time_call(arena, contender, call); /* the caches still hold the last contender's buffers */
             for (size_t i = 0; i < calls[contender]; i++)
                 times[i] = time_call(arena, contender, call);
@@ -122,8 +122,8 @@ static void sweep(struct arena *arena, enum bench_collective collective, const s
                 (struct bench_call){collective, .count = elements, .type = bench->type, .op = bench->op},
                 &outcomes[i]);
     }
-    for (int contender = PRIVATE; cliq_rank(bench->comm) == 0 && contender <= (has_data ? WINDOW : PRIVATE);
-         contender++) {
+    for (enum contender contender = PRIVATE;
+         cliq_rank(bench->comm) == 0 && contender <= (has_data ? WINDOW : PRIVATE); contender++) {
         for (struct outcome *outcome = outcomes; outcome < outcomes + count; outcome++) {
             struct series *peer = outcome->series[PEER].count ? &outcome->series[PEER] : NULL;
             report_row(bench,
@@ -160,10 +160,10 @@ void bench_host(const struct bench *bench) {
     pattern_of_result(&arena->result, bench->type, bench->op, cliq_size(bench->comm));
     arena->in[PRIVATE] = arena->in[PEER] = allocate(2 * largest);
     arena->in[WINDOW] = cliq_win_ptr(buffers, rank);
-    for (int contender = 0; contender < CONTENDERS; contender++)
+    for (enum contender contender = 0; contender < CONTENDERS; contender++)
         arena->out[contender] = arena->in[contender] + largest;
 
-    for (int collective = 0; collective < BENCH_COLLECTIVES; collective++) {
+    for (enum bench_collective collective = 0; collective < BENCH_COLLECTIVES; collective++) {
         if (bench->collectives >> collective & 1)
             sweep(arena, collective, sizes, size_count);
     }

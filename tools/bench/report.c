@@ -21,9 +21,10 @@ double median(double *values, size_t count) {
 
 void series_add_round(struct series *series, cliq_comm *comm, double *times, size_t count) {
     must(cliq_allreduce(comm, times, times, count, CLIQ_F64, CLIQ_MAX, CLIQ_NOW));
-    series->times = realloc(series->times, (series->count + count) * sizeof *times);
-    if (!series->times)
+    double *grown = realloc(series->times, (series->count + count) * sizeof *times);
+    if (!grown)
         quit(EXIT_FAILURE, "out of memory");
+    series->times = grown;
     memcpy(series->times + series->count, times, count * sizeof *times);
     series->count += count;
     series->round_median[series->rounds++] = median(times, count);
