@@ -3,11 +3,13 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/log.h"
+#include "base/machine.h"
 #include "boot/launcher.h"
 
-static cliq_status read_options(const cliq_options *given, cliq_options *options) {
+cliq_status cq_read_comm_options(const cliq_options *given, cliq_options *options) {
     CQ_TRY(cq_read_options(given, options, sizeof *options));
     CQ_REQUIRE(options->timeout >= 0 || options->timeout == CLIQ_FOREVER,
                "options->timeout is %g; give seconds, CLIQ_FOREVER, or 0 for the default", options->timeout);
@@ -30,10 +32,14 @@ cliq_status cq_fail_no_streams(const cliq_comm *comm) {
 
 /* A GPU that the options name must work. One that merely was current may fail, which leaves all ranks with
  * host memory alone. */
-static cliq_status set_up_gpu(cliq_comm *comm, int choice) {
+static cliq_status set_up_gpu(cliq_comm *comm, int choice, const cliq_comm *parent) {
     struct cq_group *group = &comm->group;
     const bool is_named = choice > CLIQ_GPU_CURRENT;
-    cliq_status own = cq_gpu_open(choice, &comm->gpu);
+    cliq_status own = CLIQ_OK;
+    if (!parent || choice != CLIQ_GPU_CURRENT)
+        own = cq_gpu_open(choice, &comm->gpu);
+    else if ((comm->gpu = parent->gpu))
+        cq_gpu_retain(comm->gpu);
     cliq_status fatal = is_named ? own : CLIQ_OK;
     if (own == CLIQ_OK && !comm->gpu)
         own = CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "it had no GPU when the communicator was made; make one current "
@@ -54,16 +60,39 @@ static cliq_status set_up_gpu(cliq_comm *comm, int choice) {
     return atomic_load(&group->board->abandoned_step) ? cq_fault_check(group) : cq_agree(group, fatal);
 }
 
-static cliq_status set_up(cliq_comm *comm, const cliq_options *options) {
+static cliq_status set_up_family(cliq_comm *comm, const cliq_comm *parent) {
+    struct {
+        uint64_t salt[2];
+        int64_t world_rank;
+    } own = {.world_rank = parent ? parent->world_rank[parent->group.rank] : comm->group.rank}, all[CQ_MAX_RANKS];
+    CQ_TRY(cq_agree(&comm->group, cq_random_bytes(own.salt, sizeof own.salt)));
+    CQ_TRY(cq_gather_small(&comm->group, &own, sizeof own, all));
+    for (int rank = 0; rank < comm->group.size; rank++)
+        comm->world_rank[rank] = (int)all[rank].world_rank;
+    memcpy(comm->salt, all[0].salt, sizeof comm->salt);
+    comm->world = parent ? parent->world : comm->salt[0];
+    return CLIQ_OK;
+}
+
+static cliq_status set_up(cliq_comm *comm, const cliq_options *options, const cliq_comm *parent) {
     cq_call_begin(&comm->group, cq_signature(CQ_SET_UP, 0, 0, 0));
     CQ_TRY(cq_host_create(&comm->host, &comm->mailbox, cq_mailbox_open(&comm->mailbox, &comm->group)));
-    return set_up_gpu(comm, options->gpu);
+    CQ_TRY(cq_messages_create(&comm->messages, &comm->mailbox, comm->host.set->stream, comm->host.stream_from));
+    CQ_TRY(set_up_family(comm, parent));
+    return set_up_gpu(comm, options->gpu, parent);
 }
 
 static void close_comm(cliq_comm *comm) {
     if (comm->has_streams)
         cq_streams_drain(&comm->streams);
+    if (comm->group.board)
+        cq_group_leave(&comm->group); /* ends the wait of a collective in the background */
+    cq_worker_stop(&comm->collectives);
+    cq_messages_close(&comm->messages);
+    cq_worker_stop(&comm->callbacks);
+
     cq_group_close(&comm->group);
+    cq_messages_destroy(&comm->messages);
     cq_mailbox_close(&comm->mailbox);
     cq_host_destroy(&comm->host);
 
@@ -77,17 +106,36 @@ static void close_comm(cliq_comm *comm) {
 }
 
 void cq_comm_release(cliq_comm *comm) {
-    pthread_mutex_lock(&comm->lock);
-    const bool was_last = --comm->references == 0;
-    pthread_mutex_unlock(&comm->lock);
-    if (!was_last)
+    if (--comm->references > 0)
         return;
     cq_gpu_release(comm->gpu);
     cq_directory_destroy(&comm->windows);
+    free(comm->scaled_sums);
     free(comm);
 }
 
-/* `own` is this rank's status so far. Even after an error it joins, so that the others learn of it. */
+cliq_status cq_comm_create(const struct cq_seat *seat, const cliq_options *options, const cliq_comm *parent,
+                           cliq_status own, cliq_comm **result) {
+    cliq_comm *comm = malloc(sizeof *comm);
+    if (!comm) {
+        struct cq_group spare;
+        return cq_group_join(&spare, seat, cq_fail_memory("a communicator"));
+    }
+    *comm = (cliq_comm){.collectives = CQ_IDLE_WORKER,
+                        .callbacks = CQ_IDLE_WORKER,
+                        .windows = CQ_EMPTY_DIRECTORY,
+                        .references = 1,
+                        .lock = PTHREAD_MUTEX_INITIALIZER};
+    cliq_status verdict = cq_group_join(&comm->group, seat, own);
+    if (verdict == CLIQ_OK)
+        verdict = set_up(comm, options, parent);
+    if (verdict == CLIQ_OK)
+        *result = comm;
+    else
+        close_comm(comm);
+    return verdict;
+}
+
 static cliq_status create(struct cq_seat *seat, const cliq_options *options, cliq_status own,
                           cliq_comm **result) {
     if (seat->size > CQ_MAX_RANKS)
@@ -96,29 +144,15 @@ static cliq_status create(struct cq_seat *seat, const cliq_options *options, cli
     seat->timeout = choose_timeout(options, &seat->settings);
     if (own == CLIQ_OK && seat->size > 1 && !(seat->settings.value[CQ_SET_LINKS] & CQ_LINK_SHM))
         own = CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "CLIQ_LINKS leaves out shm, the only link that this version has");
-
-    cliq_comm *comm = malloc(sizeof *comm);
-    if (!comm) {
-        struct cq_group spare;
-        return cq_group_join(&spare, seat, cq_fail_memory("a communicator"));
-    }
-    *comm = (cliq_comm){.windows = CQ_EMPTY_DIRECTORY, .lock = PTHREAD_MUTEX_INITIALIZER, .references = 1};
-    cliq_status verdict = cq_group_join(&comm->group, seat, own);
-    if (verdict == CLIQ_OK)
-        verdict = set_up(comm, options);
-    if (verdict == CLIQ_OK)
-        *result = comm;
-    else
-        close_comm(comm);
-    return verdict;
+    return cq_comm_create(seat, options, NULL, own, result);
 }
 
 static cliq_status init(const cliq_options *given, cliq_comm **world) {
     cliq_options options;
-    struct cq_seat seat;
+    struct cq_seat seat = {0};
     CQ_REQUIRE(world, "world is NULL");
     *world = NULL;
-    CQ_TRY(read_options(given, &options));
+    CQ_TRY(cq_read_comm_options(given, &options));
     const cliq_status own = cq_settings_read(&seat.settings);
     CQ_TRY(cq_launcher_find_seat(&seat));
     return create(&seat, &options, own, world);
@@ -132,7 +166,7 @@ static cliq_status id_create(const cliq_options *given, cliq_id *packed) {
     cliq_options options;
     struct cq_id id;
     CQ_REQUIRE(packed, "id is NULL");
-    CQ_TRY(read_options(given, &options));
+    CQ_TRY(cq_read_comm_options(given, &options));
     CQ_TRY(cq_id_random(&id));
     cq_id_pack(&id, packed);
     return CLIQ_OK;
@@ -151,7 +185,7 @@ static cliq_status comm_create(const cliq_id *id, int rank, int size, const cliq
     CQ_REQUIRE(id, "id is NULL");
     CQ_REQUIRE(size >= 1, "size is %d, but must be at least 1", size);
     CQ_REQUIRE(rank >= 0 && rank < size, "rank is %d, but ranks go from 0 to %d", rank, size - 1);
-    CQ_TRY(read_options(given, &options));
+    CQ_TRY(cq_read_comm_options(given, &options));
     CQ_TRY(cq_id_unpack(id, &seat.id));
     return create(&seat, &options, cq_settings_read(&seat.settings), comm);
 }
@@ -194,8 +228,15 @@ cliq_status cliq_comm_abort(cliq_comm *comm, int code, const char *reason, uint3
     return CQ_RESULT(comm_abort(comm, code, reason, flags));
 }
 
-cliq_status cliq_comm_free(cliq_comm *comm) {
-    if (comm)
-        close_comm(comm);
+static cliq_status comm_free(cliq_comm *comm) {
+    if (!comm)
+        return CLIQ_OK;
+    CQ_REQUIRE(!cq_is_worker_thread(&comm->callbacks), "a callback cannot free its own communicator");
+    cq_default_forget(comm);
+    close_comm(comm);
     return CLIQ_OK;
+}
+
+cliq_status cliq_comm_free(cliq_comm *comm) {
+    return CQ_RESULT(comm_free(comm));
 }

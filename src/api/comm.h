@@ -1,13 +1,20 @@
 /* The communicator: one object from each layer, and what the public calls share. */
 #pragma once
 
+#include "base/worker.h"
 #include "coll/gpu.h"
 #include "coll/host.h"
+#include "link/messages.h"
+
+#define CQ_BEYOND_ANY_MEMORY ((size_t)1 << 48)
 
 struct cliq_comm {
     struct cq_group group;
     struct cq_host host;
     atomic_bool is_in_collective;
+    struct cq_worker collectives; /* those that run in the background */
+    struct cq_worker callbacks;
+    struct cq_messages messages;
     struct cq_mailbox mailbox;
     struct cq_directory windows;
 
@@ -16,11 +23,23 @@ struct cliq_comm {
     struct cq_streams streams;
     char why_no_streams[CQ_MESSAGE_MAX];
 
+    uint64_t world; /* random; the same for all that descend from one communicator */
+    int world_rank[CQ_MAX_RANKS];
+    uint64_t salt[2]; /* random and shared, to name subsets by */
+
+    _Atomic unsigned references; /* the user's, and one for each window and request */
+    _Atomic unsigned requests;
     pthread_mutex_t lock;     /* for the rest */
-    unsigned references;      /* the user's, and one for each window */
     struct cliq_win *retired; /* freed windows that stream calls or graphs may still use */
+    struct cq_scaled_sum *scaled_sums;
 };
 
+/* Collective. `parent` is NULL for a world. `own` is this rank's status so far: even after an error it joins, so
+ * that the others learn of it. */
+cliq_status cq_comm_create(const struct cq_seat *seat, const cliq_options *options, const cliq_comm *parent,
+                           cliq_status own, cliq_comm **result);
+cliq_status cq_read_comm_options(const cliq_options *given, cliq_options *options);
+void cq_default_forget(cliq_comm *comm);
 void cq_comm_release(cliq_comm *comm);
 /* Unmaps the retired windows that nothing needs any more. Called under the lock. */
 void cq_reap_windows(cliq_comm *comm);
@@ -48,11 +67,21 @@ static inline cliq_status cq_check_rank(const cliq_comm *comm, const char *name,
     return CLIQ_OK;
 }
 
+static inline cliq_status cq_check_seconds(double seconds) {
+    CQ_REQUIRE(seconds >= 0 || seconds == CLIQ_FOREVER, "seconds is %g; give 0 or more, or CLIQ_FOREVER", seconds);
+    return CLIQ_OK;
+}
+
+/* A communicator without a GPU does not ask. */
+CQ_INLINE bool cq_is_on_gpu(const cliq_comm *comm, const void *address) {
+    return comm->gpu && address && comm->gpu->driver->is_device_memory(address);
+}
+
 /* Copies a caller's option struct, which may be older or newer than this library's, to a zeroed `known`. */
 cliq_status cq_read_options(const void *given, void *known, size_t known_size);
 
 /* Brackets a collective. Two at once on one rank would mix their data, so the second is refused. */
-CQ_INLINE cliq_status cq_collective_begin(cliq_comm *comm) {
+CQ_INLINE cliq_status cq_collective_enter(cliq_comm *comm) {
     CQ_TRY(cq_fault_check(&comm->group));
     CQ_REQUIRE(!atomic_exchange_explicit(&comm->is_in_collective, true, memory_order_acquire),
                "another thread is in a collective on this communicator; give each thread its own");
@@ -62,4 +91,14 @@ CQ_INLINE cliq_status cq_collective_begin(cliq_comm *comm) {
 CQ_INLINE cliq_status cq_collective_end(cliq_comm *comm, cliq_status status) {
     atomic_store_explicit(&comm->is_in_collective, false, memory_order_release);
     return status;
+}
+
+/* Enters a collective that runs on the calling thread, after those in the background. */
+CQ_INLINE cliq_status cq_collective_begin(cliq_comm *comm) {
+    CQ_TRY(cq_collective_enter(comm));
+    if (CQ_UNLIKELY(atomic_load_explicit(&comm->collectives.unfinished, memory_order_acquire)))
+        cq_worker_drain(&comm->collectives);
+    /* Checked again, since a background call may have given up on a meeting meanwhile. */
+    const cliq_status status = cq_fault_check(&comm->group);
+    return status == CLIQ_OK ? CLIQ_OK : cq_collective_end(comm, status);
 }

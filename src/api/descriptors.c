@@ -23,8 +23,7 @@ static cliq_status fd_recv(cliq_comm *comm, void *header, size_t capacity, int f
     *fd = CQ_NO_FD;
     CQ_REQUIRE(comm, "comm is NULL");
     CQ_REQUIRE(header || capacity == 0, "header is NULL, but capacity is %zu", capacity);
-    CQ_REQUIRE(seconds >= 0 || seconds == CLIQ_FOREVER, "seconds is %g; give 0 or more, or CLIQ_FOREVER",
-               seconds);
+    CQ_TRY(cq_check_seconds(seconds));
     CQ_TRY(cq_check_rank(comm, "from", from));
     return cq_mailbox_receive(&comm->mailbox, from, cq_span(seconds), header,
                               cq_min(capacity, CLIQ_FD_HEADER_MAX), bytes ? bytes : &(size_t){0}, fd);

@@ -59,9 +59,7 @@ static cliq_status create_together(cliq_comm *comm, size_t bytes, cliq_space spa
     }
     win->window.region = region;
     cq_directory_add(&comm->windows, &win->window);
-    pthread_mutex_lock(&comm->lock);
     comm->references++;
-    pthread_mutex_unlock(&comm->lock);
     *result = win;
     return CLIQ_OK;
 }

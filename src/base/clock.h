@@ -28,6 +28,13 @@ static inline uint64_t cq_deadline(uint64_t span) {
     return span == CQ_NEVER ? CQ_NEVER : cq_now() + span;
 }
 
+static inline uint64_t cq_time_left(uint64_t deadline) {
+    if (deadline == CQ_NEVER)
+        return CQ_NEVER;
+    const uint64_t now = cq_now();
+    return deadline > now ? deadline - now : 0;
+}
+
 static inline struct timespec cq_timespec(uint64_t span) {
     return (struct timespec){.tv_sec = (time_t)(span / CQ_SECOND), .tv_nsec = (long)(span % CQ_SECOND)};
 }

@@ -31,16 +31,18 @@ struct cq_place {
     struct cq_job_rank job_rank;
 };
 
-enum cq_channel { CQ_USER_CHANNEL, CQ_LIBRARY_CHANNEL, CQ_CHANNELS };
+enum cq_letter_channel { CQ_USER_CHANNEL, CQ_LIBRARY_CHANNEL, CQ_CHANNELS };
 
 struct cq_member {
     alignas(CQ_APART) _Atomic uint32_t life; /* a robust futex; see keeper.h */
     _Atomic uint32_t has_left;
+    _Atomic uint32_t has_exited_well; /* with status 0, though without leaving */
     struct cq_place place;
     cliq_fault fault;
     char failure[2][CQ_MESSAGE_MAX]; /* why it voted against, at an even and at an odd step */
 
     alignas(CQ_APART) cq_bell bell; /* rung for whatever is addressed to this rank alone */
+    _Atomic cq_ranks senders; /* those that have begun to send it messages */
     /* Letters to this rank, counted by sender. */
     alignas(CQ_APART) _Atomic uint32_t letters_sent[CQ_CHANNELS][CQ_MAX_RANKS];
     _Atomic uint32_t letters_taken[CQ_CHANNELS][CQ_MAX_RANKS];

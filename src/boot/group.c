@@ -4,6 +4,7 @@
 
 #include "base/machine.h"
 #include "base/shared.h"
+#include "boot/exit.h"
 #include "boot/keeper.h"
 
 static size_t board_bytes(int size) {
@@ -30,12 +31,12 @@ static cliq_status take_place(struct cq_group *group, int board_fd) {
     return cq_keeper_start(group);
 }
 
-static bool is_crowded(const struct cq_group *group) {
-    const struct cq_place *own = &cq_member(group, group->rank)->place;
+bool cq_is_crowded(const struct cq_group *group, int rank) {
+    const struct cq_place *own = &cq_member(group, rank)->place;
     cpu_set_t shared_among_rivals = own->processors;
     int rivals = 0;
-    for (int rank = 0; rank < group->size; rank++) {
-        const cpu_set_t *theirs = &cq_member(group, rank)->place.processors;
+    for (int other = 0; other < group->size; other++) {
+        const cpu_set_t *theirs = &cq_member(group, other)->place.processors;
         cpu_set_t both;
         CPU_AND(&both, &own->processors, theirs);
         if (CPU_COUNT(&both) > 0) {
@@ -53,8 +54,7 @@ static void choose_patience(struct cq_group *group) {
     uint64_t awake = group->seat.settings.value[CQ_SET_SPIN];
     if (is_rationed)
         awake = cq_min(awake, spin);
-    group->is_crowded = is_crowded(group);
-    group->patience = (struct cq_patience){group->is_crowded ? 0 : cq_min(awake, spin), awake};
+    group->patience = (struct cq_patience){cq_is_crowded(group, group->rank) ? 0 : cq_min(awake, spin), awake};
     group->spins = group->patience.spin_until ? 256 : 0;
 }
 
@@ -71,11 +71,15 @@ cliq_status cq_group_join(struct cq_group *group, const struct cq_seat *seat, cl
         verdict = cq_star_agree(&star, take_place(group, board_fd));
     cq_star_close(&star);
     cq_close(&board_fd);
-    if (verdict == CLIQ_OK)
-        choose_patience(group);
-    else
+    if (verdict != CLIQ_OK) {
         cq_group_close(group);
-    return verdict;
+        return verdict;
+    }
+    group->seat.check_rank = NULL; /* its context ends with this call */
+    group->seat.context = NULL;
+    choose_patience(group);
+    cq_exit_watch(group);
+    return CLIQ_OK;
 }
 
 void cq_group_leave(struct cq_group *group) {
@@ -87,6 +91,7 @@ void cq_group_close(struct cq_group *group) {
     if (!group->board)
         return;
     cq_group_leave(group);
+    cq_exit_unwatch(group);
     cq_keeper_stop(group);
     cq_shared_unmap(group->board, board_bytes(group->size));
     group->board = NULL;

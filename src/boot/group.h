@@ -16,10 +16,10 @@ struct cq_group {
     uint64_t calls;           /* collectives that it has begun */
     struct cq_signature call; /* the latest of them */
     struct cq_patience patience;
-    bool is_crowded; /* ranks must take turns on the processors */
     struct cq_seat seat;
     pthread_mutex_t fault_lock;
     struct cq_keeper *keeper;
+    struct cq_group *next_in_process;
 };
 
 /* Collective. `own` is this rank's status so far; the result is shared by all ranks. */
@@ -38,6 +38,15 @@ static inline bool cq_is_gone(const struct cq_group *group, int rank) {
     const struct cq_member *member = cq_member(group, rank);
     return (atomic_load(&member->life) & FUTEX_OWNER_DIED) || atomic_load(&member->has_left);
 }
+
+/* Gone without having said that it was done: killed, or exited with an error. */
+static inline bool cq_has_crashed(const struct cq_group *group, int rank) {
+    const struct cq_member *member = cq_member(group, rank);
+    return cq_is_gone(group, rank) && !atomic_load(&member->has_left) && !atomic_load(&member->has_exited_well);
+}
+
+/* Whether that rank must take turns with others on its processors. */
+bool cq_is_crowded(const struct cq_group *group, int rank);
 
 /* Makes every sleeping wait and every keeper, on every rank, look again. */
 void cq_group_rouse(const struct cq_group *group);

@@ -24,7 +24,7 @@ struct cq_letter {
 
 struct transfer {
     struct cq_mailbox *mailbox;
-    enum cq_channel channel;
+    enum cq_letter_channel channel;
     int peer;
     struct iovec header;
     size_t bytes;

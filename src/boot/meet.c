@@ -39,6 +39,8 @@ static cliq_status take_attendance(void *context) {
     }
     if (!attendance->missing)
         return CLIQ_OK;
+    if (cq_is_gone(group, group->rank)) /* another thread is freeing the communicator */
+        return cq_raise_gone(group, group->rank, call_phrase(group).text);
     return fault ? cq_fault_adopt(fault) : CLIQ_PENDING;
 }
 

@@ -3,7 +3,25 @@
 
 #include "base/error.h"
 
-enum cq_kind { CQ_SET_UP = 1, CQ_HOST_WINDOW, CQ_DEVICE_WINDOW, CQ_BARRIER, CQ_ALLREDUCE, CQ_KIND_END };
+enum cq_kind {
+    CQ_SET_UP = 1,
+    CQ_SPLIT,
+    CQ_HOST_WINDOW,
+    CQ_DEVICE_WINDOW,
+    CQ_BARRIER,
+    CQ_ALLREDUCE,
+    CQ_REDUCE,
+    CQ_REDUCE_SCATTER,
+    CQ_BROADCAST,
+    CQ_BROADCAST_ALLOC,
+    CQ_ALLGATHER,
+    CQ_ALLGATHERV,
+    CQ_GATHER,
+    CQ_SCATTER,
+    CQ_ALLTOALL,
+    CQ_ALLTOALLV,
+    CQ_KIND_END
+};
 
 struct cq_signature {
     uint64_t count;
@@ -14,6 +32,10 @@ enum { CQ_TYPE_SHIFT = 4, CQ_KIND_SHIFT = 9, CQ_ROOT_SHIFT = 14 };
 
 CQ_INLINE struct cq_signature cq_signature(enum cq_kind kind, size_t count, unsigned type, unsigned op) {
     return (struct cq_signature){count, op | type << CQ_TYPE_SHIFT | (unsigned)kind << CQ_KIND_SHIFT};
+}
+
+CQ_INLINE struct cq_signature cq_with_root(struct cq_signature signature, int root) {
+    return (struct cq_signature){signature.count, signature.what | (uint64_t)root << CQ_ROOT_SHIFT};
 }
 
 CQ_INLINE bool cq_signatures_equal(struct cq_signature a, struct cq_signature b) {

@@ -7,7 +7,7 @@
 #include "base/clock.h"
 #include "boot/job.h"
 
-/* How often a wait looks for the launcher's tombstones. */
+/* How often a wait asks whether absent ranks have ended. */
 #define PROBE_PERIOD (50 * CQ_MILLISECOND)
 /* After a failure, how long the hub stays to tell ranks that have yet to arrive. */
 #define LINGER (5 * CQ_SECOND)
@@ -35,7 +35,7 @@ struct round {
     struct cq_star *star;
     struct report verdict;
     cq_ranks heard;
-    int settled; /* ranks that have been heard, turned away or buried */
+    int settled; /* ranks that have been heard, turned away or given up */
     int *fd;     /* what goes with a good verdict */
     int listener;
     int callers;
@@ -44,14 +44,13 @@ struct round {
 
 static struct report make_report(const struct cq_star *star, cliq_status status) {
     const struct cq_seat *seat = star->seat;
-    const uint64_t now = cq_now();
     struct report report = {
         .token = seat->id.token,
         .version = CQ_PROTOCOL_VERSION,
         .status = (int32_t)status,
         .rank = seat->rank,
         .size = seat->size,
-        .time_left = star->deadline == CQ_NEVER ? CQ_NEVER : star->deadline - cq_min(star->deadline, now),
+        .time_left = cq_time_left(star->deadline),
         .settings = seat->settings,
     };
     if (status != CLIQ_OK)
@@ -84,18 +83,21 @@ static cliq_status status_of(const struct report *report) {
     return CQ_FAIL(known ? (cliq_status)report->status : CLIQ_ERR_SYSTEM, "%s", report->message);
 }
 
-static bool is_buried(const struct cq_star *star, int rank) {
-    const struct cq_socket_name name = cq_job_tombstone(&star->seat->id, rank);
-    int probe;
-    if (cq_socket_connect(&name, &probe) != CLIQ_OK)
-        return false;
-    cq_close(&probe);
-    return true;
-}
-
 static cliq_status fail_gone(int rank) {
     return CQ_FAIL(CLIQ_ERR_PEER, "rank %d ended or gave up before set-up was complete; see its output",
                    rank);
+}
+
+/* For a rank that has not called: an error if it is known that it never will. */
+static cliq_status check_absentee(const struct cq_seat *seat, int rank) {
+    if (seat->check_rank)
+        return seat->check_rank(seat->context, rank);
+    const struct cq_socket_name tombstone = cq_job_tombstone(&seat->id, rank);
+    int probe;
+    if (cq_socket_connect(&tombstone, &probe) != CLIQ_OK)
+        return CLIQ_OK;
+    cq_close(&probe);
+    return fail_gone(rank);
 }
 
 static cliq_status fail_missing(cq_ranks missing) {
@@ -106,7 +108,7 @@ static cliq_status fail_missing(cq_ranks missing) {
 }
 
 static void await_input(struct pollfd *watched, size_t count, uint64_t deadline) {
-    const struct timespec span = cq_timespec(cq_min(deadline - cq_min(deadline, cq_now()), PROBE_PERIOD));
+    const struct timespec span = cq_timespec(cq_min(cq_time_left(deadline), PROBE_PERIOD));
     ppoll(watched, count, &span, NULL);
 }
 
@@ -218,13 +220,14 @@ static cq_ranks unheard(const struct round *round) {
     return cq_all_ranks(round->star->seat->size) & ~round->heard;
 }
 
-static void look_for_tombstones(struct round *round) {
+static void check_absentees(struct round *round) {
     for (cq_ranks left = unheard(round); left; left &= left - 1) {
         const int rank = cq_lowest_rank(left);
-        if (is_buried(round->star, rank)) {
+        const cliq_status status = check_absentee(round->star->seat, rank);
+        if (status != CLIQ_OK) {
             round->settled++;
             round->heard |= cq_rank_bit(rank);
-            decide(round, fail_gone(rank));
+            decide(round, status);
         }
     }
 }
@@ -256,7 +259,7 @@ static cliq_status lead_round(struct cq_star *star, int listener, cliq_status ow
                 hear_member(&round, rank);
         }
         if (now >= next_probe) {
-            look_for_tombstones(&round);
+            check_absentees(&round);
             next_probe = now + PROBE_PERIOD;
         }
         if (round.settled < size && now >= star->deadline)
@@ -314,15 +317,16 @@ static cliq_status call_hub(struct cq_star *star, const struct cq_socket_name *h
         const uint64_t now = cq_now();
         cliq_status status = cq_socket_connect(hub, &star->link[0]);
         if (status == CLIQ_OK) {
-            hello.time_left = make_report(star, CLIQ_OK).time_left;
+            hello.time_left = cq_time_left(star->deadline);
             if ((status = follow_round(star, &hello, fd)) != CLIQ_PENDING)
                 return status;
             cq_close(&star->link[0]);
             was_dropped = true;
         } else if (status != CLIQ_PENDING) {
             return status;
-        } else if (was_dropped || (now >= next_probe && is_buried(star, 0))) {
-            return own != CLIQ_OK ? status_of(&hello) : fail_gone(0);
+        } else if (was_dropped || now >= next_probe) {
+            if ((status = was_dropped ? fail_gone(0) : check_absentee(star->seat, 0)) != CLIQ_OK)
+                return own != CLIQ_OK ? status_of(&hello) : status;
         }
         if (now >= star->deadline)
             return own != CLIQ_OK ? status_of(&hello) : fail_missing(cq_rank_bit(0));

@@ -12,6 +12,9 @@ struct cq_seat {
     int size;
     uint64_t timeout;
     struct cq_settings settings;
+    /* For ranks that already know each other: an error if there is no point in waiting for `rank`. */
+    cliq_status (*check_rank)(const void *context, int rank);
+    const void *context;
 };
 
 struct cq_star {

@@ -9,9 +9,13 @@ static void choose_limits(struct cq_host *host) {
     const size_t size = (size_t)group->size;
     const uint64_t chunk = group->seat.settings.value[CQ_SET_CHUNK];
 
-    host->tray_bytes = chunk != CQ_UNSET ? chunk : cq_min(cq_max(cache[1] / 8, size * 8 * CQ_KIB), CQ_MIB);
+    /* Among ranks that take turns, a meeting costs a round of context switches, so they are kept few. */
+    host->is_crowded = cq_is_crowded(group, 0);
+    const size_t usual = cq_max(cache[1] / 8, size * (host->is_crowded ? 64 : 16) * CQ_KIB);
+    const size_t least = size * 2 * CQ_LINE; /* a line for each rank, beside an uneven call's counts */
+    host->tray_bytes = chunk != CQ_UNSET ? cq_max(chunk, least) : cq_min(usual, 512 * CQ_KIB);
     host->tray_bytes = cq_round_up(host->tray_bytes, cq_page_bytes());
-    host->one_shot_most = 4 * CQ_KIB / size;
+    host->one_shot_most = (host->is_crowded ? 64 : 4) * CQ_KIB / size;
     host->zero_copy_from = 8 * CQ_KIB;
     host->stream_from = cq_max(cache[2] / (2 * size), cache[1]);
 }
@@ -29,7 +33,7 @@ cliq_status cq_host_create(struct cq_host *host, struct cq_mailbox *mailbox, cli
            "host: %s; packets to %d bytes, one-shot to %zu, then two-shot in chunks of %zu; zero-copy in "
            "windows from %zu; results bypass the cache from %zu; waits %s",
            host->set->name, CQ_PACKET_BYTES, host->one_shot_most, host->tray_bytes, host->zero_copy_from,
-           host->stream_from, group->is_crowded ? "yield, since ranks share processors" : "spin first");
+           host->stream_from, group->spins ? "spin first" : "do not spin");
     return CLIQ_OK;
 }
 
@@ -39,6 +43,6 @@ void cq_host_destroy(struct cq_host *host) {
 }
 
 cliq_status cq_host_barrier(struct cq_host *host, const struct cq_call *call) {
-    cq_call_begin(host->group, call->signature);
+    (void)call;
     return cq_meet(host->group);
 }

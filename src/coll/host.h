@@ -12,6 +12,7 @@ struct cq_host {
     struct cq_region stage;
     uint64_t trays_passed; /* meetings that have used trays */
     size_t tray_bytes;     /* what a rank can stage for one meeting */
+    bool is_crowded;
     size_t one_shot_most;  /* up to here every rank reduces all of the message */
     size_t zero_copy_from; /* from here, buffers in windows are used where they lie */
     size_t stream_from;    /* from here, results bypass the cache */
@@ -21,8 +22,19 @@ struct cq_host {
 cliq_status cq_host_create(struct cq_host *host, struct cq_mailbox *mailbox, cliq_status own);
 void cq_host_destroy(struct cq_host *host);
 
-cliq_status cq_host_barrier(struct cq_host *host, const struct cq_call *call);
-cliq_status cq_host_allreduce(struct cq_host *host, const struct cq_call *call);
+typedef cliq_status cq_host_collective(struct cq_host *host, const struct cq_call *call);
+
+CQ_INLINE cliq_status cq_host_run(struct cq_host *host, cq_host_collective *collective, const struct cq_call *call) {
+    cq_call_begin(host->group, call->signature);
+    return collective(host, call);
+}
+
+cq_host_collective cq_host_barrier;
+/* host_reduce.c */
+cq_host_collective cq_host_allreduce, cq_host_reduce, cq_host_reduce_scatter;
+/* host_move.c */
+cq_host_collective cq_host_broadcast, cq_host_broadcast_alloc, cq_host_allgather, cq_host_allgatherv,
+    cq_host_gather, cq_host_scatter, cq_host_alltoall, cq_host_alltoallv;
 
 /* A tray is a rank's staging memory for one meeting, under the same rules as its slot. Trays take their turns
  * only at meetings that use them: a barrier in between must not undo the swap that keeps them in the cache.
@@ -34,4 +46,18 @@ CQ_INLINE char *cq_own_tray(const struct cq_host *host) {
 
 CQ_INLINE const char *cq_peer_tray(const struct cq_host *host, int rank) {
     return host->stage.base + cq_turn(host->group, rank, host->trays_passed) * host->tray_bytes;
+}
+
+/* A tray that holds something for each other rank has a lane for each. */
+CQ_INLINE size_t cq_lane(int sender, int receiver) {
+    return (size_t)(receiver - (receiver > sender));
+}
+
+CQ_INLINE size_t cq_lane_bytes(size_t room, int size) {
+    return (size > 2 ? room / (size_t)(size - 1) : room) & ~(size_t)(CQ_LINE - 1);
+}
+
+/* When data flows one way, smaller pieces let the reader start while the writer goes on. */
+CQ_INLINE size_t cq_pipelined_piece(const struct cq_host *host, size_t bytes, size_t most) {
+    return host->is_crowded ? most : cq_min(cq_max(cq_round_up(bytes / 4, CQ_LINE), 8 * CQ_KIB), most);
 }

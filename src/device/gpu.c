@@ -125,6 +125,12 @@ cliq_status cq_gpu_open(int choice, struct cq_gpu **gpu) {
     return status;
 }
 
+void cq_gpu_retain(struct cq_gpu *gpu) {
+    pthread_mutex_lock(&lock);
+    ((struct record *)gpu)->users++;
+    pthread_mutex_unlock(&lock);
+}
+
 void cq_gpu_release(struct cq_gpu *gpu) {
     struct record *record = (struct record *)gpu;
     if (!record)

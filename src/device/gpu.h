@@ -20,6 +20,7 @@ struct cq_gpu {
 
 /* `choice` is as in cliq_options. `*gpu` is NULL if that selects none. */
 cliq_status cq_gpu_open(int choice, struct cq_gpu **gpu);
+void cq_gpu_retain(struct cq_gpu *gpu);
 void cq_gpu_release(struct cq_gpu *gpu);
 
 /* Makes the GPU's context current for a while, without disturbing a graph capture on any thread. */

@@ -46,7 +46,7 @@ static __device__ __forceinline__ void reduce_items(const Notes &notes, int size
         for (int d = 0; d < DEPTH; d++) {
             const Raw result = total[d].result(op, size);
             for (int rank = 0; rank < size && item + d * stride < end; rank++)
-                __stcg(reinterpret_cast<Raw *>(notes.out[rank] + offset) + item + d * stride, result);
+                reinterpret_cast<Raw *>(notes.out[rank] + offset)[item + d * stride] = result;
         }
     }
 }
@@ -280,7 +280,7 @@ struct General {
     extern "C" __global__ void __launch_bounds__(CQ_BLOCK_THREADS, CQ_RESIDENT_BLOCKS)                       \
         cliq_##algorithm##_##name(const __grid_constant__ cq_launch launch) {                                \
         __shared__ Notes notes;                                                                              \
-        (algorithm<Arithmetic>)(launch, notes);                                                              \
+        algorithm<Arithmetic>(launch, notes); /* NOLINT(bugprone-macro-parentheses) */                                                              \
     }
 
 #define KERNELS(algorithm)                                                                                   \

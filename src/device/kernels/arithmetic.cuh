@@ -117,7 +117,7 @@ class Accumulator {
   private:
     using Stored = typename Format::Stored;
     using Wide = typename Format::Wide;
-    static constexpr int LANES = sizeof(Raw) / sizeof(Stored);
+    static constexpr int LANES = sizeof(Raw) / sizeof(Stored); /* NOLINT(*sizeof*,cert-arr39-c): may be 1 */
 
     static __device__ Wide combine(cliq_op op, Wide a, Wide b) {
         if (op == CLIQ_MIN || op == CLIQ_MAX)

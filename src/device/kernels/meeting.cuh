@@ -79,9 +79,10 @@ static __device__ __noinline__ void report(const cq_launch &launch, const Notes 
     poke(&launch.board->stop, 1U);
 }
 
-/* A block-wide barrier. Returns false, to all threads, if any has given up. */
-static __device__ __forceinline__ bool all_is_well(const cq_launch &launch, const Notes &notes) {
-    if (!__syncthreads_or(static_cast<int>(peek(&notes.has_given_up))))
+/* A block-wide barrier. Returns false, to all threads, if any has given up. Shared memory starts out with another
+ * kernel's leavings, so until a barrier has followed clear_notes, only the thread that cleared them may look. */
+static __device__ __forceinline__ bool all_is_well(const cq_launch &launch, const Notes &notes, bool may_look = true) {
+    if (!__syncthreads_or(may_look && peek(&notes.has_given_up)))
         return true;
     if (threadIdx.x == 0 && notes.trouble_to_report > CQ_STOPPED)
         report(launch, notes);
@@ -151,7 +152,7 @@ static __device__ __forceinline__ bool begin_round(const cq_launch &launch, Note
         if (trouble || (round & 1))
             give_up(launch, notes, trouble ? CQ_STOPPED : CQ_CALLS_OVERLAP, launch.rank);
     }
-    return all_is_well(launch, notes);
+    return all_is_well(launch, notes, threadIdx.x == 0);
 }
 
 static __device__ __forceinline__ void end_round(const cq_launch &launch, const Notes &notes) {

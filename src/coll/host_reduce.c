@@ -1,5 +1,5 @@
-/* All-reduce on the host. Every algorithm's first meeting carries the signature, the factor of a scaled sum,
- * and either the data itself or the rank's offer to go without copies. */
+/* The collectives that reduce. Every algorithm's first meeting carries the signature, the factor of a scaled
+ * sum, and either the data itself or the rank's offer to go without copies. */
 #include <string.h>
 
 #include "coll/host.h"
@@ -8,7 +8,9 @@ struct job {
     struct cq_host *host;
     const struct cq_call *call;
     cq_reduce_fn *reduce;
-    size_t element_bytes;
+    bool wants_result;
+    bool others_want_result;
+    bool streams;
     bool has_met;
     struct cq_reduction reduction;
     const void *in[CQ_MAX_RANKS];
@@ -47,7 +49,13 @@ CQ_INLINE cliq_status meet_staged(struct job *job) {
 CQ_INLINE void reduce(struct job *job, int outs, int streamed, size_t bytes) {
     job->reduction.outs = outs;
     job->reduction.streamed = streamed;
-    job->reduce(&job->reduction, 0, bytes >> __builtin_ctzl(job->element_bytes));
+    job->reduce(&job->reduction, 0, bytes >> __builtin_ctz(cq_types[job->call->type].size));
+}
+
+CQ_INLINE void reduce_to_result(struct job *job, const char *own, size_t at, size_t bytes) {
+    job->in[job->host->group->rank] = own;
+    job->out[0] = job->call->out + at;
+    reduce(job, 1, job->streams, bytes);
 }
 
 /* The data shares a cache line with the flag, so one line crosses from each rank. */
@@ -59,23 +67,21 @@ static cliq_status by_packet(struct job *job) {
     CQ_TRY(meet_first(job));
     for (int rank = 0; rank < group->size; rank++)
         job->in[rank] = cq_peer_slot(group, rank)->packet.bytes;
-    job->in[group->rank] = call->in;
-    job->out[0] = call->out;
-    reduce(job, 1, 0, call->bytes);
+    if (job->wants_result && call->bytes)
+        reduce_to_result(job, call->in, 0, call->bytes);
     return CLIQ_OK;
 }
 
 /* Every rank stages all of a chunk, and reduces all of it: one meeting. */
 static cliq_status one_shot_chunk(struct job *job, size_t at, size_t bytes) {
     const struct cq_host *host = job->host;
-    const struct cq_call *call = job->call;
-    memcpy(cq_own_tray(host), call->in + at, bytes);
+    if (job->others_want_result)
+        memcpy(cq_own_tray(host), job->call->in + at, bytes);
     CQ_TRY(meet_staged(job));
     for (int rank = 0; rank < host->group->size; rank++)
         job->in[rank] = cq_peer_tray(host, rank);
-    job->in[host->group->rank] = call->in + at;
-    job->out[0] = call->out + at;
-    reduce(job, 1, call->bytes >= host->stream_from, bytes);
+    if (job->wants_result)
+        reduce_to_result(job, job->call->in + at, at, bytes);
     return CLIQ_OK;
 }
 
@@ -95,9 +101,7 @@ static cliq_status two_shot_chunk(struct job *job, size_t at, size_t bytes) {
     const struct cq_host *host = job->host;
     const int own_rank = host->group->rank;
     const int size = host->group->size;
-    const bool streams = job->call->bytes >= host->stream_from;
     const char *in = job->call->in + at;
-    char *out = job->call->out + at;
     const struct share own = share_of(bytes, own_rank, size);
     const size_t after = own.at + own.bytes;
 
@@ -108,35 +112,63 @@ static cliq_status two_shot_chunk(struct job *job, size_t at, size_t bytes) {
     for (int rank = 0; rank < size; rank++)
         job->in[rank] = cq_peer_tray(host, rank) + own.at;
     job->in[own_rank] = in + own.at;
-    job->out[0] = out + own.at;
-    job->out[1] = cq_own_tray(host) + own.at;
-    reduce(job, 2, streams, own.bytes);
+    int outs = 0;
+    if (job->wants_result)
+        job->out[outs++] = job->call->out + at + own.at;
+    if (job->others_want_result)
+        job->out[outs++] = cq_own_tray(host) + own.at;
+    reduce(job, outs, job->wants_result && job->streams, own.bytes);
     CQ_TRY(meet_staged(job));
 
-    for (int distance = 1; distance < size; distance++) {
+    for (int distance = 1; job->wants_result && distance < size; distance++) {
         const int rank = (own_rank + distance) % size;
         const struct share theirs = share_of(bytes, rank, size);
-        if (streams)
-            host->set->stream(out + theirs.at, cq_peer_tray(host, rank) + theirs.at, theirs.bytes);
+        char *out = job->call->out + at + theirs.at;
+        if (job->streams)
+            host->set->stream(out, cq_peer_tray(host, rank) + theirs.at, theirs.bytes);
         else
-            memcpy(out + theirs.at, cq_peer_tray(host, rank) + theirs.at, theirs.bytes);
+            memcpy(out, cq_peer_tray(host, rank) + theirs.at, theirs.bytes);
     }
     return CLIQ_OK;
 }
 
-static cliq_status by_staging(struct job *job) {
+/* Stages a chunk of every other rank's block in that rank's lane, and reduces a chunk of its own. */
+static cliq_status scattering_chunk(struct job *job, size_t at, size_t bytes) {
     const struct cq_host *host = job->host;
-    const size_t total = job->call->bytes;
-    for (size_t at = 0; at < total;) {
-        const size_t bytes = cq_min(total - at, host->tray_bytes);
-        const cliq_status status =
-            total <= host->one_shot_most ? one_shot_chunk(job, at, bytes) : two_shot_chunk(job, at, bytes);
+    const struct cq_call *call = job->call;
+    struct cq_group *group = host->group;
+    const bool in_packet = call->bytes * (size_t)(group->size - 1) <= CQ_PACKET_BYTES;
+    const size_t lane = in_packet ? bytes : cq_round_up(bytes, CQ_LINE);
+    char *area = in_packet ? (char *)cq_own_slot(group)->packet.bytes : cq_own_tray(host);
+    for (int rank = 0; rank < group->size; rank++) {
+        if (rank != group->rank)
+            memcpy(area + cq_lane(group->rank, rank) * lane, call->in + (size_t)rank * call->bytes + at, bytes);
+    }
+    CQ_TRY(in_packet ? meet_first(job) : meet_staged(job));
+    for (int rank = 0; rank < group->size; rank++)
+        job->in[rank] = (in_packet ? (const char *)cq_peer_slot(group, rank)->packet.bytes : cq_peer_tray(host, rank)) +
+                        cq_lane(rank, group->rank) * lane;
+    reduce_to_result(job, call->in + (size_t)group->rank * call->bytes + at, at, bytes);
+    return CLIQ_OK;
+}
+
+CQ_INLINE cliq_status in_chunks(struct job *job, cliq_status (*do_chunk)(struct job *, size_t, size_t),
+                                size_t chunk) {
+    for (size_t at = 0; at < job->call->bytes;) {
+        const size_t bytes = cq_min(job->call->bytes - at, chunk);
+        const cliq_status status = do_chunk(job, at, bytes);
         if (status == CLIQ_OK)
             at += bytes;
         else if (status != CLIQ_PENDING)
             return status;
     }
     return CLIQ_OK;
+}
+
+static cliq_status by_staging(struct job *job) {
+    const struct cq_host *host = job->host;
+    const bool is_one_shot = job->call->bytes <= host->one_shot_most || host->group->size == 1;
+    return in_chunks(job, is_one_shot ? one_shot_chunk : two_shot_chunk, host->tray_bytes);
 }
 
 /* Every rank reduces its share straight from and to all ranks' buffers. That needs all to have offered
@@ -160,36 +192,60 @@ static cliq_status by_zero_copy(struct job *job) {
         job->out[rank] = out + own.at;
     }
     job->reduction.prefetch = true;
-    reduce(job, group->size, call->bytes >= job->host->stream_from ? group->size : 0, own.bytes);
+    reduce(job, group->size, job->streams ? group->size : 0, own.bytes);
     return cq_meet_last(group);
 }
 
-static cliq_status run(struct job *job) {
+static cliq_status select_allreduce(struct job *job) {
     const struct cq_call *call = job->call;
     if (call->bytes <= CQ_PACKET_BYTES)
         return by_packet(job);
-    if (job->host->group->size == 1) {
-        job->scale[0] = call->scale;
-        job->in[0] = call->in;
-        job->out[0] = call->out;
-        reduce(job, 1, 0, call->bytes);
-        return CLIQ_OK;
-    }
     return call->window[CQ_IN] && call->window[CQ_OUT] ? by_zero_copy(job) : by_staging(job);
 }
 
-cliq_status cq_host_allreduce(struct cq_host *host, const struct cq_call *call) {
+static cliq_status select_reduce(struct job *job) {
+    const struct cq_host *host = job->host;
+    job->wants_result = host->group->rank == job->call->root;
+    job->others_want_result = !job->wants_result;
+    if (job->call->bytes <= CQ_PACKET_BYTES)
+        return by_packet(job);
+    /* A root with one peer keeps pace with it, so sharing out the work would only add traffic. */
+    if (host->group->size == 2)
+        return in_chunks(job, one_shot_chunk, cq_pipelined_piece(host, job->call->bytes, host->tray_bytes));
+    return by_staging(job);
+}
+
+static cliq_status select_reduce_scatter(struct job *job) {
+    if (job->call->bytes == 0)
+        return meet_first(job);
+    return in_chunks(job, scattering_chunk, cq_lane_bytes(job->host->tray_bytes, job->host->group->size));
+}
+
+CQ_INLINE cliq_status run(struct cq_host *host, const struct cq_call *call, cliq_status (*select)(struct job *)) {
     struct job job; /* its arrays are too long to clear on this path */
     job.host = host;
     job.call = call;
     job.reduce = cq_reducer(host->set, call->type, call->op);
-    job.element_bytes = cq_types[call->type].size;
+    job.wants_result = true;
+    job.others_want_result = host->group->size > 1;
+    job.streams = call->bytes >= host->stream_from;
     job.has_met = false;
     job.reduction = (struct cq_reduction){job.in, job.out, job.scale, .ins = host->group->size};
 
-    cq_call_begin(host->group, call->signature);
     const cq_float_mode callers = cq_ieee_begin();
-    const cliq_status status = run(&job);
+    const cliq_status status = select(&job);
     cq_ieee_end(callers);
     return status;
+}
+
+cliq_status cq_host_allreduce(struct cq_host *host, const struct cq_call *call) {
+    return run(host, call, select_allreduce);
+}
+
+cliq_status cq_host_reduce(struct cq_host *host, const struct cq_call *call) {
+    return run(host, call, select_reduce);
+}
+
+cliq_status cq_host_reduce_scatter(struct cq_host *host, const struct cq_call *call) {
+    return run(host, call, select_reduce_scatter);
 }

@@ -1,0 +1,120 @@
+/* The collectives that reduce, and their operations. */
+#include <stdlib.h>
+
+#include "api/dispatch.h"
+
+/* A scaled sum's handle is its slot plus MOST_SCALED_SUMS times a number that the process does not soon reuse, so
+ * a stale handle, or another communicator's, is refused. */
+enum { MOST_SCALED_SUMS = 1024 };
+
+struct cq_scaled_sum {
+    cliq_op handle; /* 0 if the slot is free */
+    double factor;
+};
+
+static cliq_status op_create_scaled_sum(cliq_comm *comm, double factor, cliq_op *op) {
+    static _Atomic uint32_t created;
+    CQ_REQUIRE(comm, "comm is NULL");
+    CQ_REQUIRE(op, "op is NULL");
+    pthread_mutex_lock(&comm->lock);
+    if (!comm->scaled_sums)
+        comm->scaled_sums = calloc(MOST_SCALED_SUMS, sizeof *comm->scaled_sums);
+    struct cq_scaled_sum *sums = comm->scaled_sums;
+    uint32_t slot = 0;
+    while (sums && slot < MOST_SCALED_SUMS && sums[slot].handle)
+        slot++;
+    if (sums && slot < MOST_SCALED_SUMS) {
+        *op = (1 + created++ % (UINT32_MAX / MOST_SCALED_SUMS)) * MOST_SCALED_SUMS + slot;
+        sums[slot] = (struct cq_scaled_sum){*op, factor};
+    }
+    pthread_mutex_unlock(&comm->lock);
+    if (slot == MOST_SCALED_SUMS)
+        return CQ_FAIL(CLIQ_ERR_LIMIT, "the communicator has %d scaled sums already; free some", MOST_SCALED_SUMS);
+    return sums ? CLIQ_OK : cq_fail_memory("an operation");
+}
+
+cliq_status cliq_op_create_scaled_sum(cliq_comm *comm, double factor, cliq_op *op) {
+    return CQ_RESULT(op_create_scaled_sum(comm, factor, op));
+}
+
+static cliq_status find_scaled_sum(cliq_comm *comm, cliq_op op, bool frees, double *factor) {
+    pthread_mutex_lock(&comm->lock);
+    struct cq_scaled_sum *sum = comm->scaled_sums ? &comm->scaled_sums[op % MOST_SCALED_SUMS] : NULL;
+    const bool exists = sum && op && sum->handle == op;
+    if (exists)
+        *factor = sum->factor;
+    if (exists && frees)
+        sum->handle = 0;
+    pthread_mutex_unlock(&comm->lock);
+    CQ_REQUIRE(exists, "op is %u, which is %s a scaled sum of this communicator", op,
+               frees ? "not" : "neither built in nor");
+    return CLIQ_OK;
+}
+
+static cliq_status op_free(cliq_comm *comm, cliq_op op) {
+    CQ_REQUIRE(comm, "comm is NULL");
+    return find_scaled_sum(comm, op, true, &(double){0});
+}
+
+cliq_status cliq_op_free(cliq_comm *comm, cliq_op op) {
+    return CQ_RESULT(op_free(comm, op));
+}
+
+static cliq_status resolve_scaled_sum(cliq_comm *comm, struct cq_call *call) {
+    CQ_TRY(find_scaled_sum(comm, call->op, false, &call->scale));
+    const double factor = call->scale;
+    CQ_REQUIRE(cq_is_float(call->type) || (factor >= -0x1p63 && factor < 0x1p63 && factor == (double)(int64_t)factor),
+               "op scales by %g, but type %s needs a whole factor", factor, cq_type_name(call->type));
+    call->op = CQ_SCALED_SUM;
+    return CLIQ_OK;
+}
+
+/* Completes a call whose buffers, type, operation and root have been filled in. */
+CQ_INLINE cliq_status prepare(cliq_comm *comm, enum cq_kind kind, size_t count, cliq_when when, struct cq_call *call) {
+    CQ_TRY(cq_check_when(comm, when));
+    CQ_TRY(cq_check_type(call->type));
+    if (CQ_UNLIKELY(call->op < CLIQ_SUM || call->op >= CQ_SCALED_SUM))
+        CQ_TRY(resolve_scaled_sum(comm, call));
+    CQ_REQUIRE(cq_types[call->type].ops & CQ_OP_BIT(call->op), "op %s makes no sense for type %s",
+               cq_op_name(call->op), cq_type_name(call->type));
+    call->signature = cq_with_root(cq_signature(kind, count, call->type, call->op), call->root);
+    return cq_check_count("count", count, call->type, &call->bytes);
+}
+
+static cliq_status allreduce(cliq_comm *comm, struct cq_call *call, size_t count, cliq_when when) {
+    CQ_TRY(prepare(comm, CQ_ALLREDUCE, count, when, call));
+    CQ_TRY(cq_check_buffers(call, call->bytes, call->bytes, 0));
+    return cq_dispatch_anywhere(comm, call, cq_host_allreduce, when);
+}
+
+cliq_status cliq_allreduce(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type, cliq_op op,
+                           cliq_when when) {
+    return CQ_RESULT(allreduce(comm, &(struct cq_call){.in = in, .out = out, .type = type, .op = op}, count, when));
+}
+
+static cliq_status reduce(cliq_comm *comm, struct cq_call *call, size_t count, cliq_when when) {
+    CQ_TRY(prepare(comm, CQ_REDUCE, count, when, call));
+    CQ_TRY(cq_check_rank(comm, "root", call->root));
+    const bool is_root = comm->group.rank == call->root;
+    CQ_TRY(cq_check_buffers(call, call->bytes, is_root ? call->bytes : 0, 0));
+    return cq_dispatch_host_only(comm, call, true, is_root, cq_host_reduce, when);
+}
+
+cliq_status cliq_reduce(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type, cliq_op op,
+                        int root, cliq_when when) {
+    return CQ_RESULT(
+        reduce(comm, &(struct cq_call){.in = in, .out = out, .type = type, .op = op, .root = root}, count, when));
+}
+
+static cliq_status reduce_scatter(cliq_comm *comm, struct cq_call *call, size_t count, cliq_when when) {
+    CQ_TRY(prepare(comm, CQ_REDUCE_SCATTER, count, when, call));
+    CQ_TRY(cq_check_buffers(call, call->bytes * (size_t)comm->group.size, call->bytes,
+                            -(call->bytes * (size_t)comm->group.rank)));
+    return cq_dispatch_host_only(comm, call, true, true, cq_host_reduce_scatter, when);
+}
+
+cliq_status cliq_reduce_scatter(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type, cliq_op op,
+                                cliq_when when) {
+    return CQ_RESULT(
+        reduce_scatter(comm, &(struct cq_call){.in = in, .out = out, .type = type, .op = op}, count, when));
+}

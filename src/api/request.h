@@ -1,0 +1,41 @@
+/* Calls that go on in the background. */
+#pragma once
+
+#include "api/comm.h"
+
+enum cq_request_kind { CQ_COLLECTIVE_REQUEST, CQ_SEND_REQUEST, CQ_RECEIVE_REQUEST };
+
+/* The thread that completes a request sets `is_done` under the lock and touches it no further; a thread that
+ * frees it takes the lock first. */
+struct cliq_request {
+    struct cq_task task; /* first that of a collective, then that of the callback */
+    struct cq_transfer transfer;
+    enum cq_request_kind kind;
+    cliq_comm *comm;
+
+    pthread_mutex_t lock;
+    atomic_bool is_done;
+    cliq_status status;
+    int fd;
+    cliq_callback *callback;
+    void *context;
+    char explanation[CQ_MESSAGE_MAX];
+};
+
+/* `bytes` is the size of a struct that starts with the request. */
+cliq_status cq_request_create(cliq_comm *comm, enum cq_request_kind kind, size_t bytes, cliq_request **request);
+void cq_request_destroy(cliq_request *request);
+void cq_request_complete(cliq_request *request, cliq_status status, const char *explanation);
+
+/* Checks `comm` and `when`, and clears the request that `when` may name. */
+CQ_INLINE cliq_status cq_check_when(const cliq_comm *comm, cliq_when when) {
+    if (when.kind == CLIQ_WHEN_ASYNC) {
+        CQ_REQUIRE(when.arg, "when is cliq_async(NULL); give the address of a request");
+        *(cliq_request **)when.arg = NULL;
+    }
+    CQ_REQUIRE(comm, "comm is NULL");
+    CQ_REQUIRE(when.flags == 0 && when.kind <= CLIQ_WHEN_STREAM,
+               "when has kind %u and flags %#x; give CLIQ_NOW, cliq_async(&request) or cliq_on(stream)", when.kind,
+               when.flags);
+    return CLIQ_OK;
+}

@@ -1,0 +1,389 @@
+#include "link/protocol.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/shared.h"
+#include "boot/fault.h"
+
+enum kind {
+    NEW,    /* a send that has yet to choose between the next two */
+    WHOLE,  /* starts a message that is sent at once */
+    OFFER,  /* announces one that is not */
+    ACCEPT, /* asks for an offer's body, or as much of it as fits */
+    BODY,   /* starts that */
+    MORE,   /* continues a WHOLE or a BODY */
+};
+
+/* What a waiting message costs the receiver beyond its data. */
+#define OVERHEAD_BYTES 128
+
+/* ---- Lists ---- */
+
+CQ_INLINE void append(struct cq_list *list, void *entry) {
+    struct cq_node *node = entry;
+    node->next = NULL;
+    *(list->first ? &list->last->next : &list->first) = node;
+    list->last = node;
+}
+
+/* Takes the entry after `previous`, or the first if that is NULL. */
+CQ_INLINE void *take_after(struct cq_list *list, struct cq_node *previous) {
+    struct cq_node **link = previous ? &previous->next : &list->first;
+    struct cq_node *node = *link;
+    if (node && !(*link = node->next))
+        list->last = previous;
+    return node;
+}
+
+CQ_INLINE void *take_first(struct cq_list *list) {
+    return take_after(list, NULL);
+}
+
+static bool take_entry(struct cq_list *list, const void *entry) {
+    for (struct cq_node *previous = NULL, *node = list->first; node; previous = node, node = node->next) {
+        if (node == entry)
+            return take_after(list, previous);
+    }
+    return false;
+}
+
+/* ---- Ending ---- */
+
+void cq_transfer_explain(const struct cq_messages *messages, const struct cq_transfer *transfer,
+                         char text[CQ_MESSAGE_MAX]) {
+    if (transfer->status == CLIQ_ERR_TRUNCATED)
+        snprintf(text, CQ_MESSAGE_MAX,
+                 "the message from rank %d with tag %d has %zu bytes, but capacity is %zu; probe for its size first",
+                 transfer->envelope.source, transfer->envelope.tag, transfer->envelope.bytes, transfer->bytes);
+    else if (transfer->status == CLIQ_ERR_CANCELLED)
+        snprintf(text, CQ_MESSAGE_MAX, messages->is_closed ? "the communicator was freed first" : "it was cancelled");
+    else
+        memcpy(text, cq_fault(messages->group)->message, CQ_MESSAGE_MAX);
+}
+
+static void report_done(struct cq_messages *messages, struct cq_transfer *transfer) {
+    char explanation[CQ_MESSAGE_MAX];
+    explanation[0] = '\0';
+    if (transfer->status != CLIQ_OK)
+        cq_transfer_explain(messages, transfer, explanation);
+    messages->in_background--;
+    transfer->on_done(transfer, transfer->status, explanation);
+}
+
+CQ_INLINE void finish(struct cq_messages *messages, struct cq_transfer *transfer, cliq_status status) {
+    transfer->status = status;
+    if (transfer->on_done)
+        report_done(messages, transfer);
+}
+
+CQ_INLINE void finish_receive(struct cq_messages *messages, struct cq_transfer *transfer) {
+    if (transfer->envelope_out)
+        *transfer->envelope_out = transfer->envelope;
+    finish(messages, transfer, transfer->envelope.bytes > transfer->bytes ? CLIQ_ERR_TRUNCATED : CLIQ_OK);
+}
+
+static void fail_list(struct cq_messages *messages, struct cq_list *list, cliq_status status) {
+    for (struct cq_transfer *transfer; (transfer = take_first(list));)
+        finish(messages, transfer, status);
+}
+
+void cq_protocol_fail_all(struct cq_messages *messages, cliq_status status) {
+    for (int rank = 0; rank < messages->group->size; rank++) {
+        struct cq_channel *channel = &messages->channels[rank];
+        fail_list(messages, &channel->to_write, status);
+        fail_list(messages, &channel->offered, status);
+        fail_list(messages, &channel->to_accept, status);
+        fail_list(messages, &channel->accepted, status);
+        if (channel->filling)
+            finish(messages, channel->filling, status);
+        channel->filling = NULL;
+        channel->storing = NULL;
+    }
+    fail_list(messages, &messages->posted, status);
+    while (messages->unexpected.first)
+        free(take_first(&messages->unexpected));
+    while (messages->claimed.first)
+        free(take_first(&messages->claimed));
+    messages->writing = 0;
+}
+
+void cq_protocol_cancel(struct cq_messages *messages, struct cq_transfer *transfer) {
+    if (take_entry(&messages->posted, transfer))
+        finish(messages, transfer, CLIQ_ERR_CANCELLED);
+}
+
+/* A peer would wait for the message that this rank cannot carry, so this is a fault. */
+static void raise_local_failure(struct cq_messages *messages, cliq_status status) {
+    const int rank = messages->group->rank;
+    cq_raise(messages->group, status, rank, 0, "rank %d could not carry a message: %s", rank, cq_error());
+}
+
+/* ---- Writing ---- */
+
+/* A ring gets its pages when it is first used; until then the receiver does not look at it. */
+static bool connect_ring(struct cq_messages *messages, int rank) {
+    const struct cq_ring *ring = &messages->channels[rank].out;
+    const cliq_status status =
+        cq_shared_commit(messages->fd, (size_t)(ring->data - messages->memory), messages->ring_bytes);
+    if (status != CLIQ_OK) {
+        raise_local_failure(messages, status);
+        return false;
+    }
+    messages->connected |= cq_rank_bit(rank);
+    atomic_fetch_or(&cq_member(messages->group, rank)->senders, cq_rank_bit(messages->group->rank));
+    return true;
+}
+
+CQ_INLINE bool take_credit(const struct cq_messages *messages, struct cq_channel *channel, size_t bytes) {
+    const uint64_t needed = channel->credit_used + bytes + OVERHEAD_BYTES;
+    if (bytes > messages->eager_most)
+        return false;
+    if (needed - channel->credit_seen > messages->credit)
+        channel->credit_seen = atomic_load_explicit(&channel->out.read->credit, memory_order_relaxed);
+    if (needed - channel->credit_seen > messages->credit)
+        return false;
+    channel->credit_used = needed;
+    return true;
+}
+
+/* Writes the next cell of the first send; returns the room that this took, or 0. */
+CQ_INLINE size_t write_send(struct cq_messages *messages, struct cq_channel *channel) {
+    struct cq_transfer *send = (struct cq_transfer *)channel->to_write.first;
+    if (send->next_kind == NEW) {
+        send->next_kind = take_credit(messages, channel, send->bytes) ? WHOLE : OFFER;
+        send->id = channel->next_id++;
+    }
+    /* Pieces let the receiver copy out while the sender copies in. */
+    const size_t piece = cq_min(cq_max(send->bytes / 4, 4 * CQ_KIB), channel->out.data_bytes / 8);
+    size_t length = send->next_kind == OFFER ? 0 : cq_min(send->bytes - send->moved, piece);
+    const struct cq_label label = {.kind = send->next_kind, .tag = send->tag, .id = send->id};
+    if (!cq_ring_write(&channel->out, label, send->bytes, length ? send->data + send->moved : NULL, &length))
+        return 0;
+
+    send->moved += length;
+    if (send->next_kind == OFFER)
+        append(&channel->offered, take_first(&channel->to_write));
+    else if (send->moved == send->bytes)
+        finish(messages, take_first(&channel->to_write), CLIQ_OK);
+    else
+        send->next_kind = MORE;
+    return length + CQ_LINE;
+}
+
+static size_t write_accept(struct cq_channel *channel) {
+    const struct cq_transfer *receive = (struct cq_transfer *)channel->to_accept.first;
+    if (!cq_ring_write(&channel->out, (struct cq_label){.kind = ACCEPT, .id = receive->id},
+                       cq_min(receive->bytes, receive->envelope.bytes), NULL, &(size_t){0}))
+        return 0;
+    append(&channel->accepted, take_first(&channel->to_accept));
+    return CQ_LINE;
+}
+
+CQ_INLINE bool write_channel(struct cq_messages *messages, int rank) {
+    struct cq_channel *channel = &messages->channels[rank];
+    if (CQ_UNLIKELY(!(messages->connected & cq_rank_bit(rank))) && !connect_ring(messages, rank))
+        return false;
+    size_t written = 0;
+    while (written < channel->out.data_bytes && (channel->to_accept.first || channel->to_write.first)) {
+        const size_t room = channel->to_accept.first ? write_accept(channel) : write_send(messages, channel);
+        if (room == 0)
+            break;
+        written += room;
+        channel->blocked_since = 0;
+        cq_bell_ring(&cq_member(messages->group, rank)->bell);
+    }
+    if (channel->to_accept.first || channel->to_write.first)
+        messages->writing |= cq_rank_bit(rank);
+    else
+        messages->writing &= ~cq_rank_bit(rank);
+    return written > 0;
+}
+
+void cq_protocol_send(struct cq_messages *messages, struct cq_transfer *transfer) {
+    append(&messages->channels[transfer->peer].to_write, transfer);
+    write_channel(messages, transfer->peer);
+}
+
+/* ---- Matching ---- */
+
+CQ_INLINE bool matches(int from, int tag, const cliq_envelope *envelope) {
+    return (from == envelope->source || from == CLIQ_ANY_SOURCE) && (tag == envelope->tag || tag == CLIQ_ANY_TAG);
+}
+
+CQ_INLINE struct cq_transfer *take_posted(struct cq_messages *messages, const cliq_envelope *envelope) {
+    for (struct cq_node *previous = NULL, *node = messages->posted.first; node; previous = node, node = node->next) {
+        const struct cq_transfer *receive = (struct cq_transfer *)node;
+        if (matches(receive->peer, receive->tag, envelope))
+            return take_after(&messages->posted, previous);
+    }
+    return NULL;
+}
+
+CQ_INLINE cliq_message *find_unexpected(struct cq_messages *messages, int from, int tag, bool take) {
+    struct cq_list *list = &messages->unexpected;
+    for (struct cq_node *previous = NULL, *node = list->first; node; previous = node, node = node->next) {
+        if (matches(from, tag, &((cliq_message *)node)->envelope))
+            return take ? take_after(list, previous) : (cliq_message *)node;
+    }
+    return NULL;
+}
+
+cliq_message *cq_protocol_find(struct cq_messages *messages, int from, int tag, bool claim) {
+    cliq_message *message = find_unexpected(messages, from, tag, claim);
+    if (message && claim)
+        append(&messages->claimed, message);
+    return message;
+}
+
+bool cq_protocol_is_claimed(const struct cq_messages *messages, const cliq_message *message) {
+    const struct cq_node *node = messages->claimed.first;
+    while (node && (const void *)node != message)
+        node = node->next;
+    return node;
+}
+
+/* Pairs a receive with a message, or with an offer whose number is `*offer_id`. */
+CQ_INLINE void pair(struct cq_messages *messages, struct cq_transfer *receive, const cliq_envelope *envelope,
+                    const uint32_t *offer_id) {
+    struct cq_channel *channel = &messages->channels[envelope->source];
+    receive->envelope = *envelope;
+    if (offer_id) {
+        receive->id = *offer_id;
+        append(&channel->to_accept, receive);
+        write_channel(messages, envelope->source);
+        return;
+    }
+    _Atomic uint64_t *credit = &channel->in.read->credit;
+    atomic_store_explicit(credit, atomic_load_explicit(credit, memory_order_relaxed) + envelope->bytes + OVERHEAD_BYTES,
+                          memory_order_relaxed);
+}
+
+CQ_INLINE void fill(const struct cq_messages *messages, struct cq_transfer *receive, const char *data, size_t length) {
+    length = cq_min(length, receive->bytes - receive->moved);
+    if (length && receive->envelope.bytes >= messages->stream_from)
+        messages->stream(receive->data + receive->moved, data, length);
+    else if (length)
+        memcpy(receive->data + receive->moved, data, length);
+    receive->moved += length;
+}
+
+void cq_protocol_receive(struct cq_messages *messages, struct cq_transfer *transfer, cliq_message *claimed) {
+    cliq_message *message = claimed ? claimed : find_unexpected(messages, transfer->peer, transfer->tag, true);
+    if (!message) {
+        append(&messages->posted, transfer);
+        return;
+    }
+    if (claimed)
+        take_entry(&messages->claimed, claimed);
+    struct cq_channel *channel = &messages->channels[message->envelope.source];
+    pair(messages, transfer, &message->envelope, message->is_offer ? &message->id : NULL);
+    fill(messages, transfer, message->data, message->arrived);
+    if (channel->storing == message) {
+        channel->storing = NULL;
+        channel->filling = transfer;
+    } else if (!message->is_offer) {
+        finish_receive(messages, transfer);
+    }
+    free(message);
+}
+
+/* ---- Reading ---- */
+
+CQ_INLINE bool read_head(struct cq_messages *messages, int rank, const struct cq_cell *cell) {
+    struct cq_channel *channel = &messages->channels[rank];
+    const cliq_envelope envelope = {rank, cell->label.tag, cell->bytes};
+    const bool is_offer = cell->label.kind == OFFER;
+    struct cq_transfer *receive = take_posted(messages, &envelope);
+    cliq_message *message = NULL;
+    if (receive) {
+        pair(messages, receive, &envelope, is_offer ? &cell->label.id : NULL);
+    } else if ((message = malloc(sizeof *message + (is_offer ? 0 : envelope.bytes)))) {
+        *message = (cliq_message){.envelope = envelope, .is_offer = is_offer, .id = cell->label.id};
+        append(&messages->unexpected, message);
+    } else {
+        raise_local_failure(messages, cq_fail_memory("a message"));
+        return false;
+    }
+    if (!is_offer) {
+        channel->filling = receive;
+        channel->storing = message;
+        channel->still_to_come = envelope.bytes;
+    }
+    return true;
+}
+
+CQ_INLINE void read_data(struct cq_messages *messages, struct cq_channel *channel, const struct cq_cell *cell) {
+    const size_t length = cq_min(cell->label.length, channel->still_to_come);
+    const char *data = cq_ring_data(&channel->in, cell);
+    if (channel->filling) {
+        fill(messages, channel->filling, data, length);
+    } else if (channel->storing) {
+        memcpy(channel->storing->data + channel->storing->arrived, data, length);
+        channel->storing->arrived += length;
+    }
+    if ((channel->still_to_come -= length) > 0)
+        return;
+    if (channel->filling)
+        finish_receive(messages, channel->filling);
+    channel->filling = NULL;
+    channel->storing = NULL;
+}
+
+static void read_accept(struct cq_messages *messages, int rank, const struct cq_cell *cell) {
+    struct cq_channel *channel = &messages->channels[rank];
+    for (struct cq_node *previous = NULL, *node = channel->offered.first; node; previous = node, node = node->next) {
+        struct cq_transfer *send = (struct cq_transfer *)node;
+        if (send->id != cell->label.id)
+            continue;
+        send->bytes = cq_min(send->bytes, cell->bytes);
+        send->next_kind = BODY;
+        append(&channel->to_write, take_after(&channel->offered, previous));
+        messages->writing |= cq_rank_bit(rank);
+        return;
+    }
+}
+
+CQ_INLINE bool read_channel(struct cq_messages *messages, int rank, const struct cq_transfer *goal) {
+    struct cq_channel *channel = &messages->channels[rank];
+    size_t room = 0;
+    for (const struct cq_cell *cell; room < channel->in.data_bytes && (cell = cq_ring_peek(&channel->in));) {
+        const unsigned kind = cell->label.kind;
+        if ((kind == WHOLE || kind == OFFER) && !read_head(messages, rank, cell))
+            break;
+        if (kind == BODY) {
+            channel->filling = take_first(&channel->accepted);
+            channel->still_to_come = cell->bytes;
+        }
+        if (kind == ACCEPT)
+            read_accept(messages, rank, cell);
+        else if (kind != OFFER)
+            read_data(messages, channel, cell);
+        room += (size_t)cell->label.length + CQ_LINE;
+        cq_ring_release(&channel->in, cell);
+        if (goal && goal->status != CLIQ_PENDING)
+            break; /* the next message may yet get a receive, which saves storing it */
+    }
+    if (room)
+        cq_bell_ring(&cq_member(messages->group, rank)->bell);
+    return room > 0;
+}
+
+bool cq_protocol_move(struct cq_messages *messages, const struct cq_transfer *goal) {
+    struct cq_member *own = cq_member(messages->group, messages->group->rank);
+    const cq_ranks senders = atomic_load_explicit(&own->senders, memory_order_acquire);
+    const cq_ranks later = senders & ~cq_all_ranks(messages->last_read + 1);
+    const cq_ranks turns[] = {later, senders & ~later};
+    bool moved = false;
+    for (size_t turn = 0; turn < CQ_COUNT_OF(turns); turn++) {
+        for (cq_ranks left = turns[turn]; left && !(goal && goal->status != CLIQ_PENDING); left &= left - 1) {
+            if (read_channel(messages, cq_lowest_rank(left), goal)) {
+                messages->last_read = cq_lowest_rank(left);
+                moved = true;
+            }
+        }
+    }
+    for (cq_ranks left = messages->writing; left; left &= left - 1)
+        moved |= write_channel(messages, cq_lowest_rank(left));
+    return moved;
+}
