@@ -118,8 +118,9 @@ static inline cliq_when cliq_now(void) {
 
 typedef struct cliq_request cliq_request;
 
-/* The call goes on in the background, and its buffers must be left alone until `*request` is done. If the call
- * itself returns an error, `*request` is NULL. Collectives run in the order in which they were called. */
+/* The call goes on in the background, and its buffers must be left alone until `*request` is done. If the
+ * call itself returns an error, `*request` is NULL. Collectives run in the order in which they were called.
+ */
 static inline cliq_when cliq_async(cliq_request **request) {
     cliq_when when = {CLIQ_WHEN_ASYNC, 0, request};
     return when;
@@ -190,26 +191,27 @@ cliq_status cliq_comm_status(cliq_comm *comm, cliq_fault *fault);
  * 0 or CLIQ_ABORT_JOB. */
 cliq_status cliq_comm_abort(cliq_comm *comm, int code, const char *reason, uint32_t flags);
 
-/* Leaves the communicator, waiting for no peer; calls that have not finished fail. No other thread may be in a
- * call on it. Its windows and requests stay valid until they are freed. NULL is accepted. */
+/* Leaves the communicator, waiting for no peer; calls that have not finished fail. No other thread may be in
+ * a call on it. Its windows and requests stay valid until they are freed. NULL is accepted. */
 cliq_status cliq_comm_free(cliq_comm *comm);
 
 /* ---- Communicators made from others ----
  *
- * They stand alone: each has its own calls and its own fault, and may outlive its parent. Options that are left
- * at their default take the parent's timeout and GPU. */
+ * They stand alone: each has its own calls and its own fault, and may outlive its parent. Options that are
+ * left at their default take the parent's timeout and GPU. */
 
 #define CLIQ_NO_COLOR (-1)
 
 /* Collective. Ranks of one color form a communicator, ordered by key and then by their rank here. A rank that
  * passes CLIQ_NO_COLOR gets NULL. */
-cliq_status cliq_comm_split(cliq_comm *comm, int color, int key, const cliq_options *options, cliq_comm **part);
+cliq_status cliq_comm_split(cliq_comm *comm, int color, int key, const cliq_options *options,
+                            cliq_comm **part);
 /* Collective. The same ranks in the same order. */
 cliq_status cliq_comm_dup(cliq_comm *comm, const cliq_options *options, cliq_comm **copy);
 /* Collective. The ranks that run on the caller's host. */
 cliq_status cliq_comm_split_host(cliq_comm *comm, const cliq_options *options, cliq_comm **host);
-/* Collective over the `count` listed ranks alone, which all pass the same list and tag; the list gives the new
- * order. Calls that may run at the same time with the same members need different tags. */
+/* Collective over the `count` listed ranks alone, which all pass the same list and tag; the list gives the
+ * new order. Calls that may run at the same time with the same members need different tags. */
 cliq_status cliq_comm_subset(cliq_comm *comm, const int *ranks, size_t count, int tag,
                              const cliq_options *options, cliq_comm **subset);
 
@@ -226,18 +228,20 @@ typedef enum cliq_likeness {
 
 cliq_status cliq_comm_compare(const cliq_comm *a, const cliq_comm *b, cliq_likeness *likeness);
 
-/* The process's default communicator, for code to which none is passed. If none is set, this calls cliq_init. */
+/* The process's default communicator, for code to which none is passed. If none is set, this calls cliq_init.
+ */
 cliq_status cliq_default(cliq_comm **comm);
 /* The default's ranks on this host. The first call after the default has changed is collective over it. */
 cliq_status cliq_default_host(cliq_comm **host);
-/* Replaces the default, or with NULL unsets it, and frees what the two calls above have made. The caller still
- * owns `comm`; freeing it unsets the default. */
+/* Replaces the default, or with NULL unsets it, and frees what the two calls above have made. The caller
+ * still owns `comm`; freeing it unsets the default. */
 cliq_status cliq_default_set(cliq_comm *comm);
 
 /* ---- Collectives ----
  *
- * Counts and offsets are in elements. Buffers must not overlap, except in the one way that a call names as "in
- * place". A buffer that only the root uses may be NULL elsewhere. Only all-reduce and barrier run on a GPU. */
+ * Counts and offsets are in elements. Buffers must not overlap, except in the one way that a call names as
+ * "in place". A buffer that only the root uses may be NULL elsewhere. Only all-reduce and barrier run on a
+ * GPU. */
 
 /* Gives every rank, in `out`, the element-wise reduction of all ranks' `in`, taken in rank order. In place:
  * in == out. Device buffers lie in a window of this communicator. */
@@ -247,26 +251,30 @@ cliq_status cliq_allreduce(cliq_comm *comm, const void *in, void *out, size_t co
 /* Likewise, but gives it to the root alone. */
 cliq_status cliq_reduce(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type, cliq_op op,
                         int root, cliq_when when);
-/* `in` has a block of `count` for each rank, and each rank gets the reduction of its own block. In place: `out`
- * is that block of `in`. */
+/* `in` has a block of `count` for each rank, and each rank gets the reduction of its own block. In place:
+ * `out` is that block of `in`. */
 cliq_status cliq_reduce_scatter(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type,
                                 cliq_op op, cliq_when when);
 
-/* An operation that multiplies this rank's input by `factor` and then sums. Ranks may use different factors; for
- * integer types they must be whole. It serves this communicator only, and may be freed while calls are pending. */
+/* An operation that multiplies this rank's input by `factor` and then sums. Ranks may use different factors;
+ * for integer types they must be whole. It serves this communicator only, and may be freed while calls are
+ * pending. */
 cliq_status cliq_op_create_scaled_sum(cliq_comm *comm, double factor, cliq_op *op);
 cliq_status cliq_op_free(cliq_comm *comm, cliq_op op);
 
 /* Copies the root's `data` to every other rank's. */
-cliq_status cliq_broadcast(cliq_comm *comm, void *data, size_t count, cliq_type type, int root, cliq_when when);
-/* Likewise, when only the root knows the length. The root passes `*data` and `*bytes`. The others get `*bytes`,
- * and in `*data` new memory that they release with free(). */
+cliq_status cliq_broadcast(cliq_comm *comm, void *data, size_t count, cliq_type type, int root,
+                           cliq_when when);
+/* Likewise, when only the root knows the length. The root passes `*data` and `*bytes`. The others get
+ * `*bytes`, and in `*data` new memory that they release with free(). */
 cliq_status cliq_broadcast_alloc(cliq_comm *comm, void **data, size_t *bytes, int root, cliq_when when);
 
-/* `out` gets a block of `count` from each rank, in rank order. In place: `in` is the rank's own block of `out`. */
+/* `out` gets a block of `count` from each rank, in rank order. In place: `in` is the rank's own block of
+ * `out`. */
 cliq_status cliq_allgather(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type,
                            cliq_when when);
-/* Likewise, but rank r gives counts[r], which go to offsets[r] of `out`. With NULL offsets, blocks are packed. */
+/* Likewise, but rank r gives counts[r], which go to offsets[r] of `out`. With NULL offsets, blocks are
+ * packed. */
 cliq_status cliq_allgatherv(cliq_comm *comm, const void *in, void *out, const size_t *counts,
                             const size_t *offsets, cliq_type type, cliq_when when);
 /* As cliq_allgather, but to the root alone. */
@@ -301,16 +309,16 @@ typedef struct cliq_envelope {
     size_t bytes; /* as sent, even if the message was truncated */
 } cliq_envelope;
 
-/* Done when `data` may be reused; the message then arrives even if the sender exits. A long message, or one to a
- * rank that has many still to receive, waits for its receive, up to the communicator's timeout. */
+/* Done when `data` may be reused; the message then arrives even if the sender exits. A long message, or one
+ * to a rank that has many still to receive, waits for its receive, up to the communicator's timeout. */
 cliq_status cliq_send(cliq_comm *comm, const void *data, size_t bytes, int to, int tag, cliq_when when);
-/* Of a longer message it keeps the first `capacity` bytes, and gives CLIQ_ERR_TRUNCATED. `envelope` may be NULL;
- * it is filled by the time that the call is done. */
-cliq_status cliq_recv(cliq_comm *comm, void *data, size_t capacity, int from, int tag, cliq_envelope *envelope,
-                      cliq_when when);
+/* Of a longer message it keeps the first `capacity` bytes, and gives CLIQ_ERR_TRUNCATED. `envelope` may be
+ * NULL; it is filled by the time that the call is done. */
+cliq_status cliq_recv(cliq_comm *comm, void *data, size_t capacity, int from, int tag,
+                      cliq_envelope *envelope, cliq_when when);
 
-/* Describes the message that cliq_recv would take now, or returns CLIQ_PENDING after `seconds` (0 to only look,
- * or CLIQ_FOREVER). */
+/* Describes the message that cliq_recv would take now, or returns CLIQ_PENDING after `seconds` (0 to only
+ * look, or CLIQ_FOREVER). */
 cliq_status cliq_probe(cliq_comm *comm, int from, int tag, double seconds, cliq_envelope *envelope);
 
 typedef struct cliq_message cliq_message;
@@ -324,8 +332,8 @@ cliq_status cliq_recv_claimed(cliq_comm *comm, cliq_message **message, void *dat
 
 /* ---- Requests ----
  *
- * One thread at a time waits for a request. `seconds` is 0 or more, or CLIQ_FOREVER; when it runs out the result
- * is CLIQ_PENDING, and the request goes on. NULL requests are skipped. */
+ * One thread at a time waits for a request. `seconds` is 0 or more, or CLIQ_FOREVER; when it runs out the
+ * result is CLIQ_PENDING, and the request goes on. NULL requests are skipped. */
 
 /* Once the request is done: frees it, sets it to NULL, and returns the status of its call. */
 cliq_status cliq_wait(cliq_request **request, double seconds);
@@ -333,11 +341,12 @@ cliq_status cliq_wait(cliq_request **request, double seconds);
 cliq_status cliq_test(cliq_request **request);
 /* As cliq_wait, for whichever is done first; `*index` says which, or is `count` if none. */
 cliq_status cliq_wait_any(cliq_request **requests, size_t count, double seconds, size_t *index);
-/* Frees none until all are done. Then frees all, and returns the first error, if any. `statuses` may be NULL, or
- * gets each one's status. */
+/* Frees none until all are done. Then frees all, and returns the first error, if any. `statuses` may be NULL,
+ * or gets each one's status. */
 cliq_status cliq_wait_all(cliq_request **requests, size_t count, double seconds, cliq_status *statuses);
 
-/* Withdraws a receive, whose wait then gives CLIQ_ERR_CANCELLED. One that has already met its message goes on. */
+/* Withdraws a receive, whose wait then gives CLIQ_ERR_CANCELLED. One that has already met its message goes
+ * on. */
 cliq_status cliq_cancel(cliq_request *request);
 
 /* During it, cliq_last_error() explains `status`. It may call cliq, but not free its own communicator. */

@@ -1,7 +1,8 @@
 # Each NAME_test.c is a suite. Status 77 means that it was skipped; scripts/test then shows the reason.
 add_custom_target(suites DEPENDS cliq_command)
 
-add_library(test_support OBJECT support/harness.c support/ranks.c support/reference.c)
+add_library(test_support OBJECT support/harness.c support/program.c support/ranks.c support/reference.c
+            support/runner.c)
 target_include_directories(test_support PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(test_support PUBLIC m ${CMAKE_DL_LIBS})
 
@@ -18,7 +19,7 @@ function(add_c_suite name label source)
   add_suite(${name} ${label} ${name}_test)
 endfunction()
 
-foreach(name allreduce argument descriptor fault window)
+foreach(name allreduce argument collective descriptor family fault message request window)
   add_c_suite(${name} host ${name}_test.c cliq)
 endforeach()
 foreach(name reduce settings setup ticket)
@@ -54,3 +55,5 @@ add_suite(programs host ${here}/with-tools g++ ${python} ${here}/programs_test.p
 add_suite(gpu_programs gpu ${here}/with-tools ${python} ${here}/programs_test.py ${PROJECT_BINARY_DIR} OnGpu)
 add_suite(neon emulated ${here}/with-tools aarch64-linux-gnu-gcc qemu-aarch64 --
           ${here}/neon_test.sh ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR}/aarch64)
+add_suite(mpi_twin peers ${here}/with-tools mpicc.openmpi mpirun.openmpi --
+          ${here}/mpi_twin_test.sh ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR})

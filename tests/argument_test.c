@@ -5,8 +5,6 @@
 #include "support/ranks.h"
 #include "support/reference.h"
 
-#define REFUSED(call, ...) EXPECT(call, CLIQ_ERR_ARGUMENT, __VA_ARGS__)
-
 static void misuse_allreduce(cliq_comm *comm) {
     float a[8] = {0};
     REFUSED(cliq_allreduce(NULL, a, a, 1, CLIQ_F32, CLIQ_SUM, CLIQ_NOW), "cliq_allreduce: comm");

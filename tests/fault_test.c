@@ -4,7 +4,6 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/time.h>
 #include <unistd.h>
 
@@ -123,13 +122,6 @@ TEST(a_rank_that_has_done_its_part_causes_no_error) {
     for (int trial = 0; trial < 30; trial++)
         RUN(6, finish_and_vanish);
     RUN(3, outlast_a_finished_rank);
-}
-
-static double processor_seconds(void) {
-    struct rusage usage;
-    getrusage(RUSAGE_SELF, &usage);
-    return (double)(usage.ru_utime.tv_sec + usage.ru_stime.tv_sec) +
-           (double)(usage.ru_utime.tv_usec + usage.ru_stime.tv_usec) / 1e6;
 }
 
 static void stall(struct rank *self) {

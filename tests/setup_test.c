@@ -214,8 +214,8 @@ static void check_footprint(struct rank *self) {
     char *buffer = allocate(4 * MIB);
     OK(cliq_allreduce(self->comm, buffer, buffer, 4 * MIB, CLIQ_U8, CLIQ_SUM, CLIQ_NOW));
     free(buffer);
-    const size_t shared = mapped_bytes("memfd:cliq");
-    CHECK_THAT(shared > 0 && shared / (size_t)self->size <= 7 * MIB, "%zu bytes", shared);
+    const size_t shared = mapped_bytes("memfd:cliq"); /* messages that wait in the heap may add 3 MiB */
+    CHECK_THAT(shared > 0 && shared / (size_t)self->size <= 4 * MIB, "%zu bytes", shared);
     CHECK(mapped_bytes("/dev/shm") == 0);
     for (int fd = STDERR_FILENO + 1; fd < 100; fd++)
         CHECK(((bool *)self->data)[fd] || fcntl(fd, F_GETFD) != 0); /* closed, or close-on-exec */

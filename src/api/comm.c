@@ -64,7 +64,8 @@ static cliq_status set_up_family(cliq_comm *comm, const cliq_comm *parent) {
     struct {
         uint64_t salt[2];
         int64_t world_rank;
-    } own = {.world_rank = parent ? parent->world_rank[parent->group.rank] : comm->group.rank}, all[CQ_MAX_RANKS];
+    } own = {.world_rank = parent ? parent->world_rank[parent->group.rank] : comm->group.rank},
+      all[CQ_MAX_RANKS];
     CQ_TRY(cq_agree(&comm->group, cq_random_bytes(own.salt, sizeof own.salt)));
     CQ_TRY(cq_gather_small(&comm->group, &own, sizeof own, all));
     for (int rank = 0; rank < comm->group.size; rank++)
@@ -77,7 +78,8 @@ static cliq_status set_up_family(cliq_comm *comm, const cliq_comm *parent) {
 static cliq_status set_up(cliq_comm *comm, const cliq_options *options, const cliq_comm *parent) {
     cq_call_begin(&comm->group, cq_signature(CQ_SET_UP, 0, 0, 0));
     CQ_TRY(cq_host_create(&comm->host, &comm->mailbox, cq_mailbox_open(&comm->mailbox, &comm->group)));
-    CQ_TRY(cq_messages_create(&comm->messages, &comm->mailbox, comm->host.set->stream, comm->host.stream_from));
+    CQ_TRY(
+        cq_messages_create(&comm->messages, &comm->mailbox, comm->host.set->stream, comm->host.stream_from));
     CQ_TRY(set_up_family(comm, parent));
     return set_up_gpu(comm, options->gpu, parent);
 }

@@ -34,8 +34,8 @@ struct cliq_comm {
     struct cq_scaled_sum *scaled_sums;
 };
 
-/* Collective. `parent` is NULL for a world. `own` is this rank's status so far: even after an error it joins, so
- * that the others learn of it. */
+/* Collective. `parent` is NULL for a world. `own` is this rank's status so far: even after an error it joins,
+ * so that the others learn of it. */
 cliq_status cq_comm_create(const struct cq_seat *seat, const cliq_options *options, const cliq_comm *parent,
                            cliq_status own, cliq_comm **result);
 cliq_status cq_read_comm_options(const cliq_options *given, cliq_options *options);
@@ -68,7 +68,8 @@ static inline cliq_status cq_check_rank(const cliq_comm *comm, const char *name,
 }
 
 static inline cliq_status cq_check_seconds(double seconds) {
-    CQ_REQUIRE(seconds >= 0 || seconds == CLIQ_FOREVER, "seconds is %g; give 0 or more, or CLIQ_FOREVER", seconds);
+    CQ_REQUIRE(seconds >= 0 || seconds == CLIQ_FOREVER, "seconds is %g; give 0 or more, or CLIQ_FOREVER",
+               seconds);
     return CLIQ_OK;
 }
 

@@ -1,8 +1,8 @@
 /* The process's default communicator. */
 #include "api/comm.h"
 
-/* The pointers change only under the lock. They are atomic so that freeing some other communicator need not wait
- * for a thread that holds the lock while it waits for its peers. */
+/* The pointers change only under the lock. They are atomic so that freeing some other communicator need not
+ * wait for a thread that holds the lock while it waits for its peers. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic(cliq_comm *) current;
 static _Atomic(cliq_comm *) host_part;
@@ -17,7 +17,8 @@ static cliq_status get(bool wants_host_part, cliq_comm **result) {
         current = made;
         is_ours = true;
     }
-    if (current && wants_host_part && !host_part && (status = cliq_comm_split_host(current, NULL, &made)) == CLIQ_OK)
+    if (current && wants_host_part && !host_part &&
+        (status = cliq_comm_split_host(current, NULL, &made)) == CLIQ_OK)
         host_part = made;
     *result = wants_host_part ? host_part : current;
     pthread_mutex_unlock(&lock);

@@ -72,7 +72,8 @@ static cliq_status locate(cliq_comm *comm, struct cq_call *call, bool is_on_stre
     return CLIQ_OK;
 }
 
-cliq_status cq_dispatch_located(cliq_comm *comm, struct cq_call *call, cq_host_collective *collective, cliq_when when) {
+cliq_status cq_dispatch_located(cliq_comm *comm, struct cq_call *call, cq_host_collective *collective,
+                                cliq_when when) {
     const bool is_on_stream = when.kind == CLIQ_WHEN_STREAM;
     bool is_on_device = is_on_stream;
     if (is_on_stream && !comm->has_streams)

@@ -1,5 +1,5 @@
-/* What the collectives' public calls share: checking buffers, and running a call now, in the background or on a
- * stream. */
+/* What the collectives' public calls share: checking buffers, and running a call now, in the background or on
+ * a stream. */
 #pragma once
 
 #include "api/request.h"
@@ -59,20 +59,22 @@ CQ_INLINE cliq_status cq_dispatch(cliq_comm *comm, const struct cq_call *call, c
 }
 
 /* For a collective that has no form on a GPU. The flags say which buffers this rank uses. */
-CQ_INLINE cliq_status cq_dispatch_host_only(cliq_comm *comm, const struct cq_call *call, bool uses_in, bool uses_out,
-                                            cq_host_collective *collective, cliq_when when) {
+CQ_INLINE cliq_status cq_dispatch_host_only(cliq_comm *comm, const struct cq_call *call, bool uses_in,
+                                            bool uses_out, cq_host_collective *collective, cliq_when when) {
     if (CQ_UNLIKELY(when.kind == CLIQ_WHEN_STREAM || (uses_in && cq_is_on_gpu(comm, call->in)) ||
                     (uses_out && cq_is_on_gpu(comm, call->out))))
         return CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "only all-reduce and barrier take a stream or device memory");
     return cq_dispatch(comm, call, collective, when);
 }
 
-cliq_status cq_dispatch_located(cliq_comm *comm, struct cq_call *call, cq_host_collective *collective, cliq_when when);
+cliq_status cq_dispatch_located(cliq_comm *comm, struct cq_call *call, cq_host_collective *collective,
+                                cliq_when when);
 
 /* For a collective that runs wherever its buffers lie. */
-CQ_INLINE cliq_status cq_dispatch_anywhere(cliq_comm *comm, struct cq_call *call, cq_host_collective *collective,
-                                           cliq_when when) {
-    if (when.kind == CLIQ_WHEN_STREAM || call->bytes >= comm->host.zero_copy_from || (comm->gpu && call->bytes))
+CQ_INLINE cliq_status cq_dispatch_anywhere(cliq_comm *comm, struct cq_call *call,
+                                           cq_host_collective *collective, cliq_when when) {
+    if (when.kind == CLIQ_WHEN_STREAM || call->bytes >= comm->host.zero_copy_from ||
+        (comm->gpu && call->bytes))
         return cq_dispatch_located(comm, call, collective, when);
     return cq_dispatch(comm, call, collective, when);
 }

@@ -21,8 +21,8 @@ static cliq_status check_member(const void *context, int rank) {
 }
 
 /* The members meet like strangers, at a place that only they know. */
-static cliq_status create_child(const struct members *members, const unsigned char name[16], cliq_options options,
-                                cliq_comm **child) {
+static cliq_status create_child(const struct members *members, const unsigned char name[16],
+                                cliq_options options, cliq_comm **child) {
     const cliq_comm *parent = members->parent;
     struct cq_seat seat = parent->group.seat;
     memcpy(seat.id.name, name, sizeof seat.id.name);
@@ -77,7 +77,8 @@ static cliq_status split(cliq_comm *comm, int color, int key, const cliq_options
     return create_child(&members, wishes[members.rank[0]].name, options, part);
 }
 
-cliq_status cliq_comm_split(cliq_comm *comm, int color, int key, const cliq_options *options, cliq_comm **part) {
+cliq_status cliq_comm_split(cliq_comm *comm, int color, int key, const cliq_options *options,
+                            cliq_comm **part) {
     return CQ_RESULT(split(comm, color, key, options, part));
 }
 
@@ -99,8 +100,8 @@ static cliq_status check_order(const struct members *members, cliq_comm *child) 
     return cq_agree(&child->group, own);
 }
 
-static cliq_status make_subset(cliq_comm *comm, const int *ranks, size_t count, int tag, const cliq_options *given,
-                          cliq_comm **result) {
+static cliq_status make_subset(cliq_comm *comm, const int *ranks, size_t count, int tag,
+                               const cliq_options *given, cliq_comm **result) {
     cliq_options options;
     struct members members = {comm};
     cq_ranks listed = 0;
@@ -112,8 +113,8 @@ static cliq_status make_subset(cliq_comm *comm, const int *ranks, size_t count, 
         listed |= cq_rank_bit(ranks[i]);
         members.rank[members.count++] = ranks[i];
     }
-    CQ_REQUIRE(listed & cq_rank_bit(comm->group.rank), "ranks lacks the caller, %d; only members make this call",
-               comm->group.rank);
+    CQ_REQUIRE(listed & cq_rank_bit(comm->group.rank),
+               "ranks lacks the caller, %d; only members make this call", comm->group.rank);
     CQ_TRY(cq_fault_check(&comm->group));
 
     const uint64_t name[2] = {comm->salt[0] ^ listed, comm->salt[1] ^ (uint32_t)tag};
@@ -126,8 +127,8 @@ static cliq_status make_subset(cliq_comm *comm, const int *ranks, size_t count, 
     return verdict;
 }
 
-cliq_status cliq_comm_subset(cliq_comm *comm, const int *ranks, size_t count, int tag, const cliq_options *options,
-                             cliq_comm **subset) {
+cliq_status cliq_comm_subset(cliq_comm *comm, const int *ranks, size_t count, int tag,
+                             const cliq_options *options, cliq_comm **subset) {
     return CQ_RESULT(make_subset(comm, ranks, count, tag, options, subset));
 }
 
@@ -150,7 +151,8 @@ static cliq_status compare(const cliq_comm *a, const cliq_comm *b, cliq_likeness
     else if (a->world != b->world || world_ranks(a) != world_ranks(b))
         *likeness = CLIQ_UNEQUAL;
     else
-        *likeness = memcmp(a->world_rank, b->world_rank, sizeof a->world_rank) == 0 ? CLIQ_CONGRUENT : CLIQ_SIMILAR;
+        *likeness =
+            memcmp(a->world_rank, b->world_rank, sizeof a->world_rank) == 0 ? CLIQ_CONGRUENT : CLIQ_SIMILAR;
     return CLIQ_OK;
 }
 

@@ -29,8 +29,10 @@ static cliq_status broadcast(cliq_comm *comm, struct cq_call *call, size_t count
     return cq_dispatch_host_only(comm, call, false, true, cq_host_broadcast, when);
 }
 
-cliq_status cliq_broadcast(cliq_comm *comm, void *data, size_t count, cliq_type type, int root, cliq_when when) {
-    return CQ_RESULT(broadcast(comm, &(struct cq_call){.out = data, .type = type, .root = root}, count, when));
+cliq_status cliq_broadcast(cliq_comm *comm, void *data, size_t count, cliq_type type, int root,
+                           cliq_when when) {
+    return CQ_RESULT(
+        broadcast(comm, &(struct cq_call){.out = data, .type = type, .root = root}, count, when));
 }
 
 static cliq_status broadcast_alloc(cliq_comm *comm, void **data, size_t *bytes, int root, cliq_when when) {
@@ -65,16 +67,19 @@ CQ_INLINE size_t blocks_in(const cliq_comm *comm, const struct cq_call *call, en
 }
 
 CQ_INLINE cliq_status move_even(cliq_comm *comm, enum cq_kind kind, struct cq_call *call, size_t count,
-                                enum shape in, enum shape out, cq_host_collective *collective, cliq_when when) {
+                                enum shape in, enum shape out, cq_host_collective *collective,
+                                cliq_when when) {
     CQ_TRY(prepare(comm, kind, count, when, call));
     const size_t in_bytes = call->bytes * blocks_in(comm, call, in);
     const size_t out_bytes = call->bytes * blocks_in(comm, call, out);
     const size_t own_block = call->bytes * (size_t)comm->group.rank;
-    CQ_TRY(cq_check_buffers(call, in_bytes, out_bytes, (in == ONE ? own_block : 0) - (out == ONE ? own_block : 0)));
+    CQ_TRY(cq_check_buffers(call, in_bytes, out_bytes,
+                            (in == ONE ? own_block : 0) - (out == ONE ? own_block : 0)));
     return cq_dispatch_host_only(comm, call, in_bytes, out_bytes, collective, when);
 }
 
-cliq_status cliq_allgather(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type, cliq_when when) {
+cliq_status cliq_allgather(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type,
+                           cliq_when when) {
     struct cq_call call = {.in = in, .out = out, .type = type};
     return CQ_RESULT(move_even(comm, CQ_ALLGATHER, &call, count, ONE, ALL, cq_host_allgather, when));
 }
@@ -91,7 +96,8 @@ cliq_status cliq_scatter(cliq_comm *comm, const void *in, void *out, size_t coun
     return CQ_RESULT(move_even(comm, CQ_SCATTER, &call, count, ALL_AT_ROOT, ONE, cq_host_scatter, when));
 }
 
-cliq_status cliq_alltoall(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type, cliq_when when) {
+cliq_status cliq_alltoall(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type,
+                          cliq_when when) {
     struct cq_call call = {.in = in, .out = out, .type = type};
     return CQ_RESULT(move_even(comm, CQ_ALLTOALL, &call, count, ALL, ALL, cq_host_alltoall, when));
 }
@@ -126,17 +132,18 @@ static cliq_status check_blocks_apart(const struct cq_call *call, int size) {
     const struct cq_blocks *blocks = call->blocks[CQ_OUT];
     size_t reached = 0;
     for (int rank = 0; rank < size; rank++) {
-        const int other = blocks->at[rank] >= reached
-                              ? CQ_NOBODY
-                              : find_overlap(call, rank, (uintptr_t)call->out + blocks->at[rank], blocks->bytes[rank]);
+        const int other =
+            blocks->at[rank] >= reached
+                ? CQ_NOBODY
+                : find_overlap(call, rank, (uintptr_t)call->out + blocks->at[rank], blocks->bytes[rank]);
         CQ_REQUIRE(other == CQ_NOBODY, "the offsets make blocks %d and %d of out overlap", other, rank);
         reached = cq_max(reached, blocks->at[rank] + blocks->bytes[rank]);
     }
     return CLIQ_OK;
 }
 
-static cliq_status allgatherv(cliq_comm *comm, struct cq_call *call, const size_t *counts, const size_t *offsets,
-                              cliq_when when) {
+static cliq_status allgatherv(cliq_comm *comm, struct cq_call *call, const size_t *counts,
+                              const size_t *offsets, cliq_when when) {
     struct cq_blocks blocks;
     struct cq_buffer out = {"out", call->out, 0};
     CQ_TRY(prepare(comm, CQ_ALLGATHERV, 0, when, call));
@@ -151,9 +158,10 @@ static cliq_status allgatherv(cliq_comm *comm, struct cq_call *call, const size_
     return cq_dispatch_host_only(comm, call, call->bytes, out.bytes, cq_host_allgatherv, when);
 }
 
-cliq_status cliq_allgatherv(cliq_comm *comm, const void *in, void *out, const size_t *counts, const size_t *offsets,
-                            cliq_type type, cliq_when when) {
-    return CQ_RESULT(allgatherv(comm, &(struct cq_call){.in = in, .out = out, .type = type}, counts, offsets, when));
+cliq_status cliq_allgatherv(cliq_comm *comm, const void *in, void *out, const size_t *counts,
+                            const size_t *offsets, cliq_type type, cliq_when when) {
+    return CQ_RESULT(
+        allgatherv(comm, &(struct cq_call){.in = in, .out = out, .type = type}, counts, offsets, when));
 }
 
 static cliq_status alltoallv(cliq_comm *comm, struct cq_call *call, const size_t *const counts[2],
@@ -167,18 +175,20 @@ static cliq_status alltoallv(cliq_comm *comm, struct cq_call *call, const size_t
     }
     CQ_TRY(check_blocks_apart(call, comm->group.size));
     const uintptr_t in = (uintptr_t)call->in;
-    const bool may_overlap = cq_overlap(in, buffers[CQ_IN].bytes, (uintptr_t)call->out, buffers[CQ_OUT].bytes);
+    const bool may_overlap =
+        cq_overlap(in, buffers[CQ_IN].bytes, (uintptr_t)call->out, buffers[CQ_OUT].bytes);
     for (int rank = 0; may_overlap && rank < comm->group.size; rank++)
-        CQ_REQUIRE(find_overlap(call, comm->group.size, in + blocks[CQ_IN].at[rank], blocks[CQ_IN].bytes[rank]) ==
-                       CQ_NOBODY,
+        CQ_REQUIRE(find_overlap(call, comm->group.size, in + blocks[CQ_IN].at[rank],
+                                blocks[CQ_IN].bytes[rank]) == CQ_NOBODY,
                    "block %d of in overlaps out; keep them apart", rank);
-    return cq_dispatch_host_only(comm, call, buffers[CQ_IN].bytes, buffers[CQ_OUT].bytes, cq_host_alltoallv, when);
+    return cq_dispatch_host_only(comm, call, buffers[CQ_IN].bytes, buffers[CQ_OUT].bytes, cq_host_alltoallv,
+                                 when);
 }
 
 cliq_status cliq_alltoallv(cliq_comm *comm, const void *in, const size_t *in_counts, const size_t *in_offsets,
                            void *out, const size_t *out_counts, const size_t *out_offsets, cliq_type type,
                            cliq_when when) {
     return CQ_RESULT(alltoallv(comm, &(struct cq_call){.in = in, .out = out, .type = type},
-                               (const size_t *[]){in_counts, out_counts}, (const size_t *[]){in_offsets, out_offsets},
-                               when));
+                               (const size_t *[]){in_counts, out_counts},
+                               (const size_t *[]){in_offsets, out_offsets}, when));
 }

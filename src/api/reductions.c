@@ -3,8 +3,8 @@
 
 #include "api/dispatch.h"
 
-/* A scaled sum's handle is its slot plus MOST_SCALED_SUMS times a number that the process does not soon reuse, so
- * a stale handle, or another communicator's, is refused. */
+/* A scaled sum's handle is its slot plus MOST_SCALED_SUMS times a number that the process does not soon
+ * reuse, so a stale handle, or another communicator's, is refused. */
 enum { MOST_SCALED_SUMS = 1024 };
 
 struct cq_scaled_sum {
@@ -29,7 +29,8 @@ static cliq_status op_create_scaled_sum(cliq_comm *comm, double factor, cliq_op 
     }
     pthread_mutex_unlock(&comm->lock);
     if (slot == MOST_SCALED_SUMS)
-        return CQ_FAIL(CLIQ_ERR_LIMIT, "the communicator has %d scaled sums already; free some", MOST_SCALED_SUMS);
+        return CQ_FAIL(CLIQ_ERR_LIMIT, "the communicator has %d scaled sums already; free some",
+                       MOST_SCALED_SUMS);
     return sums ? CLIQ_OK : cq_fail_memory("an operation");
 }
 
@@ -63,14 +64,16 @@ cliq_status cliq_op_free(cliq_comm *comm, cliq_op op) {
 static cliq_status resolve_scaled_sum(cliq_comm *comm, struct cq_call *call) {
     CQ_TRY(find_scaled_sum(comm, call->op, false, &call->scale));
     const double factor = call->scale;
-    CQ_REQUIRE(cq_is_float(call->type) || (factor >= -0x1p63 && factor < 0x1p63 && factor == (double)(int64_t)factor),
+    CQ_REQUIRE(cq_is_float(call->type) ||
+                   (factor >= -0x1p63 && factor < 0x1p63 && factor == (double)(int64_t)factor),
                "op scales by %g, but type %s needs a whole factor", factor, cq_type_name(call->type));
     call->op = CQ_SCALED_SUM;
     return CLIQ_OK;
 }
 
 /* Completes a call whose buffers, type, operation and root have been filled in. */
-CQ_INLINE cliq_status prepare(cliq_comm *comm, enum cq_kind kind, size_t count, cliq_when when, struct cq_call *call) {
+CQ_INLINE cliq_status prepare(cliq_comm *comm, enum cq_kind kind, size_t count, cliq_when when,
+                              struct cq_call *call) {
     CQ_TRY(cq_check_when(comm, when));
     CQ_TRY(cq_check_type(call->type));
     if (CQ_UNLIKELY(call->op < CLIQ_SUM || call->op >= CQ_SCALED_SUM))
@@ -87,9 +90,10 @@ static cliq_status allreduce(cliq_comm *comm, struct cq_call *call, size_t count
     return cq_dispatch_anywhere(comm, call, cq_host_allreduce, when);
 }
 
-cliq_status cliq_allreduce(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type, cliq_op op,
-                           cliq_when when) {
-    return CQ_RESULT(allreduce(comm, &(struct cq_call){.in = in, .out = out, .type = type, .op = op}, count, when));
+cliq_status cliq_allreduce(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type,
+                           cliq_op op, cliq_when when) {
+    return CQ_RESULT(
+        allreduce(comm, &(struct cq_call){.in = in, .out = out, .type = type, .op = op}, count, when));
 }
 
 static cliq_status reduce(cliq_comm *comm, struct cq_call *call, size_t count, cliq_when when) {
@@ -102,8 +106,8 @@ static cliq_status reduce(cliq_comm *comm, struct cq_call *call, size_t count, c
 
 cliq_status cliq_reduce(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type, cliq_op op,
                         int root, cliq_when when) {
-    return CQ_RESULT(
-        reduce(comm, &(struct cq_call){.in = in, .out = out, .type = type, .op = op, .root = root}, count, when));
+    return CQ_RESULT(reduce(
+        comm, &(struct cq_call){.in = in, .out = out, .type = type, .op = op, .root = root}, count, when));
 }
 
 static cliq_status reduce_scatter(cliq_comm *comm, struct cq_call *call, size_t count, cliq_when when) {
@@ -113,8 +117,8 @@ static cliq_status reduce_scatter(cliq_comm *comm, struct cq_call *call, size_t 
     return cq_dispatch_host_only(comm, call, true, true, cq_host_reduce_scatter, when);
 }
 
-cliq_status cliq_reduce_scatter(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type, cliq_op op,
-                                cliq_when when) {
+cliq_status cliq_reduce_scatter(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type,
+                                cliq_op op, cliq_when when) {
     return CQ_RESULT(
         reduce_scatter(comm, &(struct cq_call){.in = in, .out = out, .type = type, .op = op}, count, when));
 }

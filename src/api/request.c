@@ -12,9 +12,11 @@ enum { MOST_REQUESTS = 1 << 16 };
 static cq_bell some_request_is_done;
 static const struct cq_patience patience = {0, 50 * CQ_MICROSECOND};
 
-cliq_status cq_request_create(cliq_comm *comm, enum cq_request_kind kind, size_t bytes, cliq_request **request) {
+cliq_status cq_request_create(cliq_comm *comm, enum cq_request_kind kind, size_t bytes,
+                              cliq_request **request) {
     if (atomic_load(&comm->requests) >= MOST_REQUESTS)
-        return CQ_FAIL(CLIQ_ERR_LIMIT, "the communicator has %d requests already; wait for some", MOST_REQUESTS);
+        return CQ_FAIL(CLIQ_ERR_LIMIT, "the communicator has %d requests already; wait for some",
+                       MOST_REQUESTS);
     if (!(*request = malloc(bytes)))
         return cq_fail_memory("a request");
     **request = (cliq_request){.kind = kind, .comm = comm, .lock = PTHREAD_MUTEX_INITIALIZER, .fd = CQ_NO_FD};
@@ -81,8 +83,8 @@ static cliq_status find_done(void *context) {
     return CLIQ_PENDING;
 }
 
-/* A thread that waits anyway does the work itself, which is quicker than to wake another. A collective cannot be
- * put down half done, so that is left to the background if time is limited. */
+/* A thread that waits anyway does the work itself, which is quicker than to wake another. A collective cannot
+ * be put down half done, so that is left to the background if time is limited. */
 static cliq_status await(cliq_request *request, uint64_t span) {
     if (atomic_load(&request->is_done))
         return CLIQ_OK;
@@ -90,7 +92,8 @@ static cliq_status await(cliq_request *request, uint64_t span) {
         cq_transfer_await(&request->comm->messages, &request->transfer, span);
         return atomic_load(&request->is_done) ? CLIQ_OK : CLIQ_PENDING;
     }
-    while (span == CQ_NEVER && !atomic_load(&request->is_done) && cq_worker_help(&request->comm->collectives)) {
+    while (span == CQ_NEVER && !atomic_load(&request->is_done) &&
+           cq_worker_help(&request->comm->collectives)) {
     }
     if (span == 0)
         sched_yield(); /* a loop of tests may share its processor with the background thread */

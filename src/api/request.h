@@ -23,7 +23,8 @@ struct cliq_request {
 };
 
 /* `bytes` is the size of a struct that starts with the request. */
-cliq_status cq_request_create(cliq_comm *comm, enum cq_request_kind kind, size_t bytes, cliq_request **request);
+cliq_status cq_request_create(cliq_comm *comm, enum cq_request_kind kind, size_t bytes,
+                              cliq_request **request);
 void cq_request_destroy(cliq_request *request);
 void cq_request_complete(cliq_request *request, cliq_status status, const char *explanation);
 
@@ -35,7 +36,7 @@ CQ_INLINE cliq_status cq_check_when(const cliq_comm *comm, cliq_when when) {
     }
     CQ_REQUIRE(comm, "comm is NULL");
     CQ_REQUIRE(when.flags == 0 && when.kind <= CLIQ_WHEN_STREAM,
-               "when has kind %u and flags %#x; give CLIQ_NOW, cliq_async(&request) or cliq_on(stream)", when.kind,
-               when.flags);
+               "when has kind %u and flags %#x; give CLIQ_NOW, cliq_async(&request) or cliq_on(stream)",
+               when.kind, when.flags);
     return CLIQ_OK;
 }

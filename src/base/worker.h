@@ -20,7 +20,8 @@ struct cq_worker {
     pthread_t thread;
 };
 
-#define CQ_IDLE_WORKER ((struct cq_worker){.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER})
+#define CQ_IDLE_WORKER                                                                                       \
+    ((struct cq_worker){.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER})
 
 /* Does nothing the second time. Fails once the worker has been stopped. */
 cliq_status cq_worker_start(struct cq_worker *worker, const char *name);

@@ -42,7 +42,7 @@ struct cq_member {
     char failure[2][CQ_MESSAGE_MAX]; /* why it voted against, at an even and at an odd step */
 
     alignas(CQ_APART) cq_bell bell; /* rung for whatever is addressed to this rank alone */
-    _Atomic cq_ranks senders; /* those that have begun to send it messages */
+    _Atomic cq_ranks senders;       /* those that have begun to send it messages */
     /* Letters to this rank, counted by sender. */
     alignas(CQ_APART) _Atomic uint32_t letters_sent[CQ_CHANNELS][CQ_MAX_RANKS];
     _Atomic uint32_t letters_taken[CQ_CHANNELS][CQ_MAX_RANKS];

@@ -1,4 +1,5 @@
-/* Lets peers tell a process that exits with status 0, but never freed its communicators, from one that crashed. */
+/* Lets peers tell a process that exits with status 0, but never freed its communicators, from one that
+ * crashed. */
 #pragma once
 
 #include "boot/group.h"

@@ -54,7 +54,8 @@ static void choose_patience(struct cq_group *group) {
     uint64_t awake = group->seat.settings.value[CQ_SET_SPIN];
     if (is_rationed)
         awake = cq_min(awake, spin);
-    group->patience = (struct cq_patience){cq_is_crowded(group, group->rank) ? 0 : cq_min(awake, spin), awake};
+    group->patience =
+        (struct cq_patience){cq_is_crowded(group, group->rank) ? 0 : cq_min(awake, spin), awake};
     group->spins = group->patience.spin_until ? 256 : 0;
 }
 

@@ -42,7 +42,8 @@ static inline bool cq_is_gone(const struct cq_group *group, int rank) {
 /* Gone without having said that it was done: killed, or exited with an error. */
 static inline bool cq_has_crashed(const struct cq_group *group, int rank) {
     const struct cq_member *member = cq_member(group, rank);
-    return cq_is_gone(group, rank) && !atomic_load(&member->has_left) && !atomic_load(&member->has_exited_well);
+    return cq_is_gone(group, rank) && !atomic_load(&member->has_left) &&
+           !atomic_load(&member->has_exited_well);
 }
 
 /* Whether that rank must take turns with others on its processors. */

@@ -22,7 +22,7 @@ struct cq_call {
     int root;
     double scale;
     const struct cq_blocks *blocks[2]; /* of `in` and `out`, where they are uneven */
-    void **new_data; /* for cliq_broadcast_alloc */
+    void **new_data;                   /* for cliq_broadcast_alloc */
     size_t *new_bytes;
     const struct cq_window *window[2]; /* in which `in` and `out` lie, if that matters and they do */
 };

@@ -24,7 +24,8 @@ void cq_host_destroy(struct cq_host *host);
 
 typedef cliq_status cq_host_collective(struct cq_host *host, const struct cq_call *call);
 
-CQ_INLINE cliq_status cq_host_run(struct cq_host *host, cq_host_collective *collective, const struct cq_call *call) {
+CQ_INLINE cliq_status cq_host_run(struct cq_host *host, cq_host_collective *collective,
+                                  const struct cq_call *call) {
     cq_call_begin(host->group, call->signature);
     return collective(host, call);
 }

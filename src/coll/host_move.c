@@ -1,5 +1,5 @@
-/* The collectives that only move data. Each describes what this rank sends to and receives from every other, and
- * one loop carries that through the trays, a piece of every block at each meeting. */
+/* The collectives that only move data. Each describes what this rank sends to and receives from every other,
+ * and one loop carries that through the trays, a piece of every block at each meeting. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -46,7 +46,8 @@ CQ_INLINE void deliver(const struct cq_host *host, struct piece to, const char *
         memcpy(to.address, from, to.bytes);
 }
 
-CQ_INLINE void stage(const struct cq_host *host, const struct route *route, char *area, size_t at, size_t lane) {
+CQ_INLINE void stage(const struct cq_host *host, const struct route *route, char *area, size_t at,
+                     size_t lane) {
     const int own = host->group->rank;
     for (cq_ranks left = route->send.ranks & ~cq_rank_bit(own); left; left &= left - 1) {
         const int rank = cq_lowest_rank(left);
@@ -59,10 +60,13 @@ CQ_INLINE void stage(const struct cq_host *host, const struct route *route, char
 }
 
 /* `skip` is what comes before the lanes in a tray; SIZE_MAX if they are in the packet. */
-CQ_INLINE void collect(const struct cq_host *host, const struct route *route, size_t skip, size_t at, size_t lane) {
+CQ_INLINE void collect(const struct cq_host *host, const struct route *route, size_t skip, size_t at,
+                       size_t lane) {
     const int own = host->group->rank;
-    const bool streams = route->longest * (size_t)__builtin_popcountll(route->receive.ranks) >= host->stream_from;
-    deliver(host, piece_of(&route->receive, own, at, lane), piece_of(&route->send, own, at, lane).address, streams);
+    const bool streams =
+        route->longest * (size_t)__builtin_popcountll(route->receive.ranks) >= host->stream_from;
+    deliver(host, piece_of(&route->receive, own, at, lane), piece_of(&route->send, own, at, lane).address,
+            streams);
     for (cq_ranks left = route->receive.ranks & ~cq_rank_bit(own); left; left &= left - 1) {
         const int rank = cq_lowest_rank(left);
         const char *area = skip == SIZE_MAX ? (const char *)cq_peer_slot(host->group, rank)->packet.bytes
@@ -72,7 +76,8 @@ CQ_INLINE void collect(const struct cq_host *host, const struct route *route, si
     }
 }
 
-/* ---- Uneven calls: the first tray starts with the rank's counts, which every rank checks pair by pair ---- */
+/* ---- Uneven calls: the first tray starts with the rank's counts, which every rank checks pair by pair ----
+ */
 
 struct pair_bytes {
     uint64_t sent, expected;
@@ -98,11 +103,11 @@ static cliq_status check_counts(const struct cq_host *host, const struct cq_call
             const uint64_t sent = rows[from][to].sent;
             const uint64_t expected = rows[to][from].expected;
             if (CQ_UNLIKELY(sent != expected))
-                return cq_raise(group, CLIQ_ERR_MISMATCH, from == group->rank ? to : from, 0,
-                                "ranks disagree in %s: rank %d sends count %" PRIu64 " to rank %d, which expects "
-                                "count %" PRIu64,
-                                cq_signature_phrase(call->signature).text, from, sent / element, to,
-                                expected / element);
+                return cq_raise(
+                    group, CLIQ_ERR_MISMATCH, from == group->rank ? to : from, 0,
+                    "ranks disagree in %s: rank %d sends count %" PRIu64 " to rank %d, which expects "
+                    "count %" PRIu64,
+                    cq_signature_phrase(call->signature).text, from, sent / element, to, expected / element);
             route->longest = cq_max(route->longest, sent);
         }
     }
@@ -182,8 +187,9 @@ cliq_status cq_host_broadcast_alloc(struct cq_host *host, const struct cq_call *
     size_t bytes = call->bytes;
     CQ_TRY(broadcast(host, call, &bytes, sizeof bytes));
     void *fresh = is_root ? NULL : malloc(cq_max(bytes, 1));
-    cliq_status status = cq_agree(
-        host->group, is_root || fresh ? CLIQ_OK : cq_fail_memory(cq_phrase("the root's %zu bytes", bytes).text));
+    cliq_status status =
+        cq_agree(host->group,
+                 is_root || fresh ? CLIQ_OK : cq_fail_memory(cq_phrase("the root's %zu bytes", bytes).text));
     if (status == CLIQ_OK)
         status = broadcast(host, call, is_root ? call->out : fresh, bytes);
     if (status != CLIQ_OK || is_root) {
@@ -198,13 +204,15 @@ cliq_status cq_host_broadcast_alloc(struct cq_host *host, const struct cq_call *
 cliq_status cq_host_allgather(struct cq_host *host, const struct cq_call *call) {
     return carry(host, call,
                  (struct route){one_block(call->in, call->bytes, everybody(host)),
-                                even_blocks(call->out, call->bytes, everybody(host)), .longest = call->bytes});
+                                even_blocks(call->out, call->bytes, everybody(host)),
+                                .longest = call->bytes});
 }
 
 cliq_status cq_host_allgatherv(struct cq_host *host, const struct cq_call *call) {
     return carry(host, call,
                  (struct route){one_block(call->in, call->bytes, everybody(host)),
-                                uneven_blocks(call->out, call->blocks[CQ_OUT], everybody(host)), .is_uneven = true});
+                                uneven_blocks(call->out, call->blocks[CQ_OUT], everybody(host)),
+                                .is_uneven = true});
 }
 
 cliq_status cq_host_gather(struct cq_host *host, const struct cq_call *call) {
@@ -231,6 +239,6 @@ cliq_status cq_host_alltoall(struct cq_host *host, const struct cq_call *call) {
 cliq_status cq_host_alltoallv(struct cq_host *host, const struct cq_call *call) {
     return carry(host, call,
                  (struct route){uneven_blocks(call->in, call->blocks[CQ_IN], everybody(host)),
-                                uneven_blocks(call->out, call->blocks[CQ_OUT], everybody(host)), .has_lanes = true,
-                                .is_uneven = true});
+                                uneven_blocks(call->out, call->blocks[CQ_OUT], everybody(host)),
+                                .has_lanes = true, .is_uneven = true});
 }

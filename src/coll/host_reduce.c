@@ -142,12 +142,14 @@ static cliq_status scattering_chunk(struct job *job, size_t at, size_t bytes) {
     char *area = in_packet ? (char *)cq_own_slot(group)->packet.bytes : cq_own_tray(host);
     for (int rank = 0; rank < group->size; rank++) {
         if (rank != group->rank)
-            memcpy(area + cq_lane(group->rank, rank) * lane, call->in + (size_t)rank * call->bytes + at, bytes);
+            memcpy(area + cq_lane(group->rank, rank) * lane, call->in + (size_t)rank * call->bytes + at,
+                   bytes);
     }
     CQ_TRY(in_packet ? meet_first(job) : meet_staged(job));
     for (int rank = 0; rank < group->size; rank++)
-        job->in[rank] = (in_packet ? (const char *)cq_peer_slot(group, rank)->packet.bytes : cq_peer_tray(host, rank)) +
-                        cq_lane(rank, group->rank) * lane;
+        job->in[rank] =
+            (in_packet ? (const char *)cq_peer_slot(group, rank)->packet.bytes : cq_peer_tray(host, rank)) +
+            cq_lane(rank, group->rank) * lane;
     reduce_to_result(job, call->in + (size_t)group->rank * call->bytes + at, at, bytes);
     return CLIQ_OK;
 }
@@ -221,7 +223,8 @@ static cliq_status select_reduce_scatter(struct job *job) {
     return in_chunks(job, scattering_chunk, cq_lane_bytes(job->host->tray_bytes, job->host->group->size));
 }
 
-CQ_INLINE cliq_status run(struct cq_host *host, const struct cq_call *call, cliq_status (*select)(struct job *)) {
+CQ_INLINE cliq_status run(struct cq_host *host, const struct cq_call *call,
+                          cliq_status (*select)(struct job *)) {
     struct job job; /* its arrays are too long to clear on this path */
     job.host = host;
     job.call = call;

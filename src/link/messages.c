@@ -77,7 +77,8 @@ void cq_messages_close(struct cq_messages *messages) {
         return;
     pthread_mutex_lock(&messages->lock);
     messages->is_closed = true;
-    cq_protocol_fail_all(messages, cq_fault(messages->group) ? cq_fault(messages->group)->status : CLIQ_ERR_CANCELLED);
+    cq_protocol_fail_all(messages,
+                         cq_fault(messages->group) ? cq_fault(messages->group)->status : CLIQ_ERR_CANCELLED);
     pthread_cond_signal(&messages->courier_needed);
     pthread_mutex_unlock(&messages->lock);
     cq_bell_ring(own_bell(messages));
@@ -147,7 +148,8 @@ static void blame_the_absent(struct cq_messages *messages, struct absence absenc
 static void blame_the_slow(struct cq_messages *messages) {
     for (cq_ranks left = messages->connected; left; left &= left - 1) {
         struct cq_channel *channel = &messages->channels[cq_lowest_rank(left)];
-        const struct cq_node *oldest = channel->offered.first ? channel->offered.first : channel->to_write.first;
+        const struct cq_node *oldest =
+            channel->offered.first ? channel->offered.first : channel->to_write.first;
         const struct cq_transfer *send = (const struct cq_transfer *)oldest;
         if (!send)
             continue;
@@ -161,7 +163,8 @@ static void blame_the_slow(struct cq_messages *messages) {
 }
 
 /* Returns whether anything moved. If not, `*absence` holds ranks from which nothing more can come. */
-CQ_INLINE bool advance(struct cq_messages *messages, const struct cq_transfer *goal, struct absence *absence) {
+CQ_INLINE bool advance(struct cq_messages *messages, const struct cq_transfer *goal,
+                       struct absence *absence) {
     if (CQ_LIKELY(!cq_fault(messages->group))) {
         if (cq_protocol_move(messages, goal))
             return true;
@@ -245,7 +248,8 @@ CQ_INLINE cliq_status keep_vigil(struct vigil *vigil, uint64_t span) {
 
     if (expects_cell)
         await_cell(messages);
-    while (cq_wait(own_bell(messages), &messages->group->patience, span, look, vigil) == CLIQ_OK && !vigil->is_over) {
+    while (cq_wait(own_bell(messages), &messages->group->patience, span, look, vigil) == CLIQ_OK &&
+           !vigil->is_over) {
         /* Even a wait of no time reads on while there is something to read, but not without end. */
         if ((span = cq_time_left(deadline)) == 0 && cq_now() - deadline > 200 * CQ_MICROSECOND)
             break;
@@ -264,7 +268,8 @@ static cliq_status check_transfer(struct vigil *vigil, struct absence absence) {
 }
 
 /* Called under the lock, and returns without it. */
-CQ_INLINE cliq_status await_transfer(struct cq_messages *messages, struct cq_transfer *transfer, uint64_t span) {
+CQ_INLINE cliq_status await_transfer(struct cq_messages *messages, struct cq_transfer *transfer,
+                                     uint64_t span) {
     const cliq_status status = transfer->status;
     if (status != CLIQ_PENDING) {
         pthread_mutex_unlock(&messages->lock);
@@ -302,7 +307,8 @@ static cliq_status check_courier(struct vigil *vigil, struct absence absence) {
 static void *run_courier(void *argument) {
     struct cq_messages *messages = argument;
     /* It shares a processor with the program's own work, so it never spins. */
-    const struct cq_patience patience = {0, cq_min(messages->group->patience.yield_until, 20 * CQ_MICROSECOND)};
+    const struct cq_patience patience = {0,
+                                         cq_min(messages->group->patience.yield_until, 20 * CQ_MICROSECOND)};
     pthread_mutex_lock(&messages->lock);
     while (!messages->is_closed) {
         if (!needs_courier(messages)) {
@@ -327,10 +333,12 @@ CQ_INLINE cliq_status check_open(const struct cq_messages *messages) {
     return cq_fault_check(messages->group);
 }
 
-CQ_INLINE cliq_status admit(struct cq_messages *messages, struct cq_transfer *transfer, const cliq_message *claimed) {
+CQ_INLINE cliq_status admit(struct cq_messages *messages, struct cq_transfer *transfer,
+                            const cliq_message *claimed) {
     CQ_TRY(check_open(messages));
     if (claimed && !cq_protocol_is_claimed(messages, claimed))
-        return CQ_FAIL(CLIQ_ERR_ARGUMENT, "message was not set aside on this communicator, or has been received");
+        return CQ_FAIL(CLIQ_ERR_ARGUMENT,
+                       "message was not set aside on this communicator, or has been received");
     if (transfer->on_done && !messages->has_courier) {
         CQ_TRY(cq_thread_start("cliq-courier", run_courier, messages, &messages->courier));
         messages->has_courier = true;

@@ -1,9 +1,9 @@
 /* Tagged messages between the ranks of one host, over a ring for each ordered pair.
  *
- * A short message is sent at once, and waits in the receiver's heap if no receive wants it yet. That costs the
- * sender credit, which it gets back when the message is received. A long message, or one without credit, is only
- * offered, and its body follows once a receive has accepted it. So memory stays bounded, and no message is stuck
- * behind one that nobody wants.
+ * A short message is sent at once, and waits in the receiver's heap if no receive wants it yet. That costs
+ * the sender credit, which it gets back when the message is received. A long message, or one without credit,
+ * is only offered, and its body follows once a receive has accepted it. So memory stays bounded, and no
+ * message is stuck behind one that nobody wants.
  *
  * One lock guards a rank's side. Whichever thread waits moves all of the rank's messages; when none does, a
  * courier thread moves those of background transfers. */
@@ -53,10 +53,10 @@ struct cliq_message {
 
 struct cq_channel {
     struct cq_ring out, in;
-    struct cq_list to_write; /* sends, in order */
-    struct cq_list offered;  /* sends that wait to be accepted */
+    struct cq_list to_write;  /* sends, in order */
+    struct cq_list offered;   /* sends that wait to be accepted */
     struct cq_list to_accept; /* receives that have yet to tell the sender */
-    struct cq_list accepted; /* receives whose bodies will come, in this order */
+    struct cq_list accepted;  /* receives whose bodies will come, in this order */
     /* Where the cells now coming in belong: at most one of these is set. */
     struct cq_transfer *filling;
     cliq_message *storing;
@@ -90,15 +90,16 @@ struct cq_messages {
     pthread_cond_t courier_needed;
 };
 
-/* A step of set-up; returns a shared verdict. Receives from `stream_from` bytes on are stored with `stream`. */
+/* A step of set-up; returns a shared verdict. Receives from `stream_from` bytes on are stored with `stream`.
+ */
 cliq_status cq_messages_create(struct cq_messages *messages, struct cq_mailbox *mailbox, cq_stream_fn *stream,
                                size_t stream_from);
 /* After the rank has left its group: cancels all transfers, and refuses new ones. */
 void cq_messages_close(struct cq_messages *messages);
 void cq_messages_destroy(struct cq_messages *messages);
 
-/* These return when a transfer is done, or has begun if it is a background one. After an error from the latter,
- * on_done is not called. `claimed` is NULL for a receive that has yet to find its message. */
+/* These return when a transfer is done, or has begun if it is a background one. After an error from the
+ * latter, on_done is not called. `claimed` is NULL for a receive that has yet to find its message. */
 cliq_status cq_send(struct cq_messages *messages, struct cq_transfer *transfer);
 cliq_status cq_receive(struct cq_messages *messages, struct cq_transfer *transfer, cliq_message *claimed);
 

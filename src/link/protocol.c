@@ -54,10 +54,13 @@ void cq_transfer_explain(const struct cq_messages *messages, const struct cq_tra
                          char text[CQ_MESSAGE_MAX]) {
     if (transfer->status == CLIQ_ERR_TRUNCATED)
         snprintf(text, CQ_MESSAGE_MAX,
-                 "the message from rank %d with tag %d has %zu bytes, but capacity is %zu; probe for its size first",
-                 transfer->envelope.source, transfer->envelope.tag, transfer->envelope.bytes, transfer->bytes);
+                 "the message from rank %d with tag %d has %zu bytes, but capacity is %zu; probe for its "
+                 "size first",
+                 transfer->envelope.source, transfer->envelope.tag, transfer->envelope.bytes,
+                 transfer->bytes);
     else if (transfer->status == CLIQ_ERR_CANCELLED)
-        snprintf(text, CQ_MESSAGE_MAX, messages->is_closed ? "the communicator was freed first" : "it was cancelled");
+        snprintf(text, CQ_MESSAGE_MAX,
+                 messages->is_closed ? "the communicator was freed first" : "it was cancelled");
     else
         memcpy(text, cq_fault(messages->group)->message, CQ_MESSAGE_MAX);
 }
@@ -208,11 +211,13 @@ void cq_protocol_send(struct cq_messages *messages, struct cq_transfer *transfer
 /* ---- Matching ---- */
 
 CQ_INLINE bool matches(int from, int tag, const cliq_envelope *envelope) {
-    return (from == envelope->source || from == CLIQ_ANY_SOURCE) && (tag == envelope->tag || tag == CLIQ_ANY_TAG);
+    return (from == envelope->source || from == CLIQ_ANY_SOURCE) &&
+           (tag == envelope->tag || tag == CLIQ_ANY_TAG);
 }
 
 CQ_INLINE struct cq_transfer *take_posted(struct cq_messages *messages, const cliq_envelope *envelope) {
-    for (struct cq_node *previous = NULL, *node = messages->posted.first; node; previous = node, node = node->next) {
+    for (struct cq_node *previous = NULL, *node = messages->posted.first; node;
+         previous = node, node = node->next) {
         const struct cq_transfer *receive = (struct cq_transfer *)node;
         if (matches(receive->peer, receive->tag, envelope))
             return take_after(&messages->posted, previous);
@@ -255,11 +260,13 @@ CQ_INLINE void pair(struct cq_messages *messages, struct cq_transfer *receive, c
         return;
     }
     _Atomic uint64_t *credit = &channel->in.read->credit;
-    atomic_store_explicit(credit, atomic_load_explicit(credit, memory_order_relaxed) + envelope->bytes + OVERHEAD_BYTES,
-                          memory_order_relaxed);
+    atomic_store_explicit(
+        credit, atomic_load_explicit(credit, memory_order_relaxed) + envelope->bytes + OVERHEAD_BYTES,
+        memory_order_relaxed);
 }
 
-CQ_INLINE void fill(const struct cq_messages *messages, struct cq_transfer *receive, const char *data, size_t length) {
+CQ_INLINE void fill(const struct cq_messages *messages, struct cq_transfer *receive, const char *data,
+                    size_t length) {
     length = cq_min(length, receive->bytes - receive->moved);
     if (length && receive->envelope.bytes >= messages->stream_from)
         messages->stream(receive->data + receive->moved, data, length);
@@ -269,7 +276,8 @@ CQ_INLINE void fill(const struct cq_messages *messages, struct cq_transfer *rece
 }
 
 void cq_protocol_receive(struct cq_messages *messages, struct cq_transfer *transfer, cliq_message *claimed) {
-    cliq_message *message = claimed ? claimed : find_unexpected(messages, transfer->peer, transfer->tag, true);
+    cliq_message *message =
+        claimed ? claimed : find_unexpected(messages, transfer->peer, transfer->tag, true);
     if (!message) {
         append(&messages->posted, transfer);
         return;
@@ -313,7 +321,8 @@ CQ_INLINE bool read_head(struct cq_messages *messages, int rank, const struct cq
     return true;
 }
 
-CQ_INLINE void read_data(struct cq_messages *messages, struct cq_channel *channel, const struct cq_cell *cell) {
+CQ_INLINE void read_data(struct cq_messages *messages, struct cq_channel *channel,
+                         const struct cq_cell *cell) {
     const size_t length = cq_min(cell->label.length, channel->still_to_come);
     const char *data = cq_ring_data(&channel->in, cell);
     if (channel->filling) {
@@ -332,7 +341,8 @@ CQ_INLINE void read_data(struct cq_messages *messages, struct cq_channel *channe
 
 static void read_accept(struct cq_messages *messages, int rank, const struct cq_cell *cell) {
     struct cq_channel *channel = &messages->channels[rank];
-    for (struct cq_node *previous = NULL, *node = channel->offered.first; node; previous = node, node = node->next) {
+    for (struct cq_node *previous = NULL, *node = channel->offered.first; node;
+         previous = node, node = node->next) {
         struct cq_transfer *send = (struct cq_transfer *)node;
         if (send->id != cell->label.id)
             continue;

@@ -6,8 +6,8 @@
 void cq_protocol_send(struct cq_messages *messages, struct cq_transfer *transfer);
 void cq_protocol_receive(struct cq_messages *messages, struct cq_transfer *transfer, cliq_message *claimed);
 
-/* Reads and writes a bounded amount, and stops reading once `goal` (which may be NULL) is done. Returns whether
- * anything moved. */
+/* Reads and writes a bounded amount, and stops reading once `goal` (which may be NULL) is done. Returns
+ * whether anything moved. */
 bool cq_protocol_move(struct cq_messages *messages, const struct cq_transfer *goal);
 
 /* The first waiting message that matches; moved to the claimed ones if `claim`. */

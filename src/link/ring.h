@@ -1,9 +1,10 @@
-/* A one-way channel between two ranks in shared memory: a ring of cells, each of which holds a few bytes itself or
- * announces the next stretch of a second ring, for data.
+/* A one-way channel between two ranks in shared memory: a ring of cells, each of which holds a few bytes
+ * itself or announces the next stretch of a second ring, for data.
  *
- * Invariant: the writer stamps a cell with its number (release) after the cell and its data; the reader publishes
- * how far it has read (release) after it has copied both. Every lap rewrites every stamp, and no data ever lies
- * where a stamp does, so a stale cell cannot pass for a fresh one, even when the numbers wrap. */
+ * Invariant: the writer stamps a cell with its number (release) after the cell and its data; the reader
+ * publishes how far it has read (release) after it has copied both. Every lap rewrites every stamp, and no
+ * data ever lies where a stamp does, so a stale cell cannot pass for a fresh one, even when the numbers wrap.
+ */
 #pragma once
 
 #include <stdalign.h>
@@ -78,7 +79,8 @@ CQ_INLINE bool cq_ring_write(struct cq_ring *ring, struct cq_label label, uint64
     const uint64_t position = cq_ring_position(ring);
     struct cq_cell *cell = &ring->cells[position & (ring->cell_count - 1)];
     if (*length)
-        memcpy(*length > CQ_CELL_BYTES ? ring->data + cq_ring_data_offset(ring) : (char *)cell->data, data, *length);
+        memcpy(*length > CQ_CELL_BYTES ? ring->data + cq_ring_data_offset(ring) : (char *)cell->data, data,
+               *length);
     label.length = *length & 0xffffff;
     cell->label = label;
     cell->bytes = bytes;
@@ -95,7 +97,8 @@ CQ_INLINE const struct cq_cell *cq_ring_peek(const struct cq_ring *ring) {
 }
 
 CQ_INLINE const char *cq_ring_data(const struct cq_ring *ring, const struct cq_cell *cell) {
-    return cell->label.length > CQ_CELL_BYTES ? ring->data + cq_ring_data_offset(ring) : (const char *)cell->data;
+    return cell->label.length > CQ_CELL_BYTES ? ring->data + cq_ring_data_offset(ring)
+                                              : (const char *)cell->data;
 }
 
 /* Gives the cell and its data back to the writer. */

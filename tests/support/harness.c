@@ -1,29 +1,13 @@
 #include "support/harness.h"
 
 #include <dirent.h>
-#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
-
-enum { MOST_CASES = 128, EXIT_SKIPPED = 77, SECONDS_PER_CASE = 240 };
-
-static struct {
-    const char *name;
-    void (*run)(void);
-} cases[MOST_CASES];
-static size_t case_count;
-
-void register_case(const char *name, void (*run)(void)) {
-    CHECK(case_count < MOST_CASES);
-    cases[case_count].name = name;
-    cases[case_count++].run = run;
-}
 
 void fail_at(const char *file, int line, const char *format, ...) {
     char text[2048];
@@ -75,6 +59,13 @@ double seconds_now(void) {
     return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
 }
 
+double processor_seconds(void) {
+    struct rusage usage;
+    getrusage(RUSAGE_SELF, &usage);
+    return (double)(usage.ru_utime.tv_sec + usage.ru_stime.tv_sec) +
+           (double)(usage.ru_utime.tv_usec + usage.ru_stime.tv_usec) / 1e6;
+}
+
 void sleep_for(double seconds) {
     struct timespec left = {(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)};
     while (nanosleep(&left, &left) != 0) {
@@ -117,49 +108,4 @@ size_t mapped_bytes(const char *word) {
     }
     fclose(maps);
     return total;
-}
-
-static int run_case(void (*run)(void)) {
-    fflush(NULL);
-    const pid_t child = fork();
-    CHECK(child >= 0);
-    if (child == 0) {
-        setpgid(0, 0);
-        prctl(PR_SET_PDEATHSIG, SIGKILL);
-        alarm(SECONDS_PER_CASE);
-        setenv("CLIQ_TIMEOUT", "60", 1);
-        run();
-        exit(EXIT_SUCCESS);
-    }
-    /* Until the child is reaped its id stays taken, so the group that is killed can only be its own. */
-    int status = 0;
-    waitid(P_PID, (id_t)child, &(siginfo_t){0}, WEXITED | WNOWAIT);
-    kill(-child, SIGKILL);
-    waitpid(child, &status, 0);
-    return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
-}
-
-int main(int argc, char **argv) {
-    int passed = 0;
-    int failed = 0;
-    int skipped = 0;
-    for (size_t i = 0; i < case_count; i++) {
-        bool is_wanted = argc == 1;
-        for (int word = 1; word < argc; word++)
-            is_wanted |= strstr(cases[i].name, argv[word]) != NULL;
-        if (!is_wanted)
-            continue;
-        const double start = seconds_now();
-        const int status = run_case(cases[i].run);
-        if (status == 0)
-            passed++, printf("ok      %s (%.2f s)\n", cases[i].name, seconds_now() - start);
-        else if (status == EXIT_SKIPPED)
-            skipped++, printf("skipped %s\n", cases[i].name);
-        else
-            failed++, printf("FAILED  %s (status %d)\n", cases[i].name, status);
-    }
-    printf("%d passed, %d failed, %d skipped\n", passed, failed, skipped);
-    if (failed || passed + skipped == 0)
-        return EXIT_FAILURE;
-    return passed ? EXIT_SUCCESS : EXIT_SKIPPED;
 }

@@ -13,6 +13,8 @@
 #define KIB ((size_t)1024)
 #define MIB (KIB * KIB)
 
+enum { EXIT_SKIPPED = 77 };
+
 void register_case(const char *name, void (*run)(void));
 
 #define TEST(name)                                                                                           \
@@ -36,6 +38,7 @@ noreturn void skip_for_gpu(const char *reason);
 #define EXPECT_WORDS(call, status, ...)                                                                      \
     expect_at(__FILE__, __LINE__, #call, call, status, (const char *const[]){__VA_ARGS__})
 #define OK(call) EXPECT(call, CLIQ_OK)
+#define REFUSED(call, ...) EXPECT(call, CLIQ_ERR_ARGUMENT, __VA_ARGS__)
 void expect_at(const char *file, int line, const char *text, cliq_status got, cliq_status wanted,
                const char *const *words);
 
@@ -45,6 +48,7 @@ void *allocate(size_t bytes);
 void *allocate_shared(size_t bytes);
 
 double seconds_now(void);
+double processor_seconds(void);
 void sleep_for(double seconds);
 
 /* A seeded generator: ranks with the same state draw the same numbers. */

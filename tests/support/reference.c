@@ -231,6 +231,19 @@ void random_elements(uint64_t seed, cliq_type type, void *buffer, size_t count) 
     }
 }
 
+void tame_elements(uint64_t seed, cliq_type type, cliq_op op, void *buffer, size_t count) {
+    const size_t size = cliq_type_size(type);
+    const size_t value_size = alignment_of(type);
+    for (char *element = buffer; count > 0; count--, element += size) {
+        const uint64_t bits = random_next(&seed);
+        const uint64_t number = op == CLIQ_PROD || type == CLIQ_BOOL ? bits % 8 != 0 : bits % 6;
+        const uint64_t code = is_float(value_type(type)) ? encode(value_type(type), (double)number) : number;
+        const uint64_t index = bits >> 40;
+        memcpy(element, &code, value_size);
+        memcpy(element + value_size, &index, size - value_size);
+    }
+}
+
 void check_elements(const char *what, cliq_type type, const void *got, const void *wanted, size_t count) {
     const size_t size = cliq_type_size(type);
     if (count == 0 || memcmp(got, wanted, count * size) == 0)

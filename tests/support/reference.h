@@ -15,6 +15,8 @@ bool is_float(cliq_type type);
 void random_reduction(uint64_t *state, uint32_t ops, cliq_type *type, cliq_op *op);
 /* Fills a buffer with a mix of plain numbers, special values and random bits, as a function of `seed`. */
 void random_elements(uint64_t seed, cliq_type type, void *buffer, size_t count);
+/* Small whole numbers, whose reduction over a dozen ranks is exact in any order. */
+void tame_elements(uint64_t seed, cliq_type type, cliq_op op, void *buffer, size_t count);
 
 /* `scale` has a factor for each input, or is NULL. */
 void reference_reduce(cliq_type type, cliq_op op, const void *const *in, const double *scale, int ins,

@@ -280,7 +280,7 @@ struct General {
     extern "C" __global__ void __launch_bounds__(CQ_BLOCK_THREADS, CQ_RESIDENT_BLOCKS)                       \
         cliq_##algorithm##_##name(const __grid_constant__ cq_launch launch) {                                \
         __shared__ Notes notes;                                                                              \
-        algorithm<Arithmetic>(launch, notes); /* NOLINT(bugprone-macro-parentheses) */                                                              \
+        algorithm<Arithmetic>(launch, notes); /* NOLINT(bugprone-macro-parentheses) */                       \
     }
 
 #define KERNELS(algorithm)                                                                                   \

@@ -79,9 +79,11 @@ static __device__ __noinline__ void report(const cq_launch &launch, const Notes 
     poke(&launch.board->stop, 1U);
 }
 
-/* A block-wide barrier. Returns false, to all threads, if any has given up. Shared memory starts out with another
- * kernel's leavings, so until a barrier has followed clear_notes, only the thread that cleared them may look. */
-static __device__ __forceinline__ bool all_is_well(const cq_launch &launch, const Notes &notes, bool may_look = true) {
+/* A block-wide barrier. Returns false, to all threads, if any has given up. Shared memory starts out with
+ * another kernel's leavings, so until a barrier has followed clear_notes, only the thread that cleared them
+ * may look. */
+static __device__ __forceinline__ bool all_is_well(const cq_launch &launch, const Notes &notes,
+                                                   bool may_look = true) {
     if (!__syncthreads_or(may_look && peek(&notes.has_given_up)))
         return true;
     if (threadIdx.x == 0 && notes.trouble_to_report > CQ_STOPPED)
