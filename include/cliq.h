@@ -47,6 +47,8 @@ typedef enum cliq_status {
 
 /* What this thread's last failed call ran into, at which rank, and the remedy. Never NULL. */
 const char *cliq_last_error(void);
+/* For adapters such as cliq_mpi.h: makes `message` this thread's last error, and returns `status`. */
+cliq_status cliq_set_error(cliq_status status, const char *message);
 /* The enumerator's name, such as "CLIQ_ERR_PEER". */
 const char *cliq_status_name(cliq_status status);
 /* The version of the loaded library, such as "0.1.0". */
@@ -153,6 +155,8 @@ typedef struct cliq_fault {
 
 /* Collective. Joins the job that started this process; without a launcher, makes a world of one rank. */
 cliq_status cliq_init(const cliq_options *options, cliq_comm **world);
+/* This process's place among the launcher's ranks on this host, or 0: for choosing a GPU before cliq_init. */
+int cliq_launcher_local_rank(void);
 
 /* Makes a new id. The caller need not become a rank. */
 cliq_status cliq_id_create(const cliq_options *options, cliq_id *id);

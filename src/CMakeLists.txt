@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS base/*.c boot/*.c memory/*.c link/*.c coll/*.c api/*.c)
+file(GLOB sources CONFIGURE_DEPENDS base/*.c boot/*.c boot/launchers/*.c memory/*.c link/*.c coll/*.c api/*.c)
 add_library(cliq_objects OBJECT ${sources} reduce/types.c reduce/portable.c reduce/reduce.c device/gpu.c)
 target_include_directories(cliq_objects PRIVATE . ${PROJECT_SOURCE_DIR}/include)
 target_compile_options(cliq_objects PRIVATE -fno-semantic-interposition -fno-plt)

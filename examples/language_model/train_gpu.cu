@@ -27,9 +27,8 @@ int main(int argc, char **argv) {
 
     /* A communicator takes the current GPU, so the choice comes first. Ranks may share one. */
     int devices;
-    const char *rank_on_host = getenv("CLIQ_RANK");
     must(cudaGetDeviceCount(&devices));
-    must(cudaSetDevice(rank_on_host ? strtol(rank_on_host, nullptr, 10) % devices : 0));
+    must(cudaSetDevice(cliq_launcher_local_rank() % devices));
 
     cliq_comm *world;
     cliq_win *win;

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "base/log.h"
+#include "boot/ending.h"
 #include "boot/launcher.h"
 
 static cliq_status read_options(const cliq_options *given, cliq_options *options) {
@@ -120,6 +121,7 @@ static cliq_status init(const cliq_options *given, cliq_comm **world) {
     *world = NULL;
     CQ_TRY(read_options(given, &options));
     const cliq_status own = cq_settings_read(&seat.settings);
+    seat.timeout = choose_timeout(&options, &seat.settings);
     CQ_TRY(cq_launcher_find_seat(&seat));
     return create(&seat, &options, own, world);
 }
@@ -184,10 +186,10 @@ cliq_status cliq_comm_status(cliq_comm *comm, cliq_fault *fault) {
 
 static cliq_status comm_abort(cliq_comm *comm, int code, const char *reason, uint32_t flags) {
     CQ_REQUIRE(comm, "comm is NULL");
-    CQ_REQUIRE(flags == 0, "flags is %#x, but no flags exist", flags);
+    CQ_REQUIRE(!(flags & ~CLIQ_ABORT_JOB), "flags is %#x; give 0 or CLIQ_ABORT_JOB", flags);
     cq_raise(&comm->group, CLIQ_ERR_ABORTED, comm->group.rank, code, "rank %d aborted with code %d%s%s",
              comm->group.rank, code, reason ? ": " : "", reason ? reason : "");
-    return CLIQ_OK;
+    return flags & CLIQ_ABORT_JOB ? cq_end_job(&comm->group, code) : CLIQ_OK;
 }
 
 cliq_status cliq_comm_abort(cliq_comm *comm, int code, const char *reason, uint32_t flags) {

@@ -13,6 +13,8 @@ struct cq_job_rank {
 enum cq_notice_kind {
     /* Others found that rank gone. They may well exit before the kernel has finished with it. */
     CQ_WENT_FIRST = 1,
+    /* That rank wants the whole job ended, with the notice's code. */
+    CQ_ABORTED_JOB = 2,
 };
 
 struct cq_notice {
@@ -26,6 +28,11 @@ struct cq_notice {
 struct cq_socket_name cq_job_desk(const struct cq_id *job);
 /* The launcher listens here once that rank has ended, so that ranks in set-up stop waiting for it. */
 struct cq_socket_name cq_job_tombstone(const struct cq_id *job, int rank);
+
+/* An abort's code as an exit status, which must not read as success. */
+static inline int cq_job_exit_status(int code) {
+    return code & 0xff ? code & 0xff : 1;
+}
 
 /* False unless this process runs under `cliq run`. */
 bool cq_job_id(struct cq_id *job);

@@ -12,7 +12,8 @@ static const char usage[] =
     "  --grace TIME     how long ranks get to end by themselves, after a failure or a signal (default 5s)\n"
     "  --no-bind        do not give each rank cores of its own\n"
     "\n"
-    "The exit status is that of the rank that failed first, or 128 + the signal that killed it.\n";
+    "The exit status is that of the rank that failed first, or 128 + the signal that killed it.\n"
+    "If a rank aborts the job, it is that rank's code.\n";
 
 int run_command(int argc, char **argv) {
     static const struct option options[] = {

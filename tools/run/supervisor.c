@@ -30,6 +30,8 @@ struct job {
     int running;
     int first_failed; /* in the order of reaping */
     int went_first;   /* according to its peers, before any failure was reaped */
+    int aborter;      /* the first rank that asked to end the job */
+    int abort_code;
     int stopping_signal;
     uint64_t kill_at;
     cq_ranks killed;
@@ -139,6 +141,11 @@ static void read_notice(struct job *job, int connection) {
         return;
     if (notice.kind == CQ_WENT_FIRST && job->went_first == NOBODY && job->first_failed == NOBODY)
         job->went_first = notice.rank;
+    if (notice.kind == CQ_ABORTED_JOB && job->aborter == NOBODY) {
+        job->aborter = notice.rank;
+        job->abort_code = notice.code;
+        start_grace(job);
+    }
 }
 
 static void read_notices(struct job *job) {
@@ -162,7 +169,7 @@ static void note_ending(struct job *job, int rank, int status) {
         job->first_failed = rank;
     if (!job->plan->keep_going)
         start_grace(job);
-    else if (job->running > 0 && !job->stopping_signal)
+    else if (job->running > 0 && !job->stopping_signal && job->aborter == NOBODY)
         complain("rank %d %s; the others go on", rank, ending_phrase(status).text);
 }
 
@@ -207,11 +214,16 @@ static void await_news(struct job *job, int signals) {
 static int conclude(const struct job *job) {
     const bool peers_know_better = job->went_first != NOBODY && job->rank[job->went_first].has_failed;
     const int first = peers_know_better ? job->went_first : job->first_failed;
-    if (first != NOBODY)
+    /* Ranks that an abort has reached may exit before its notice arrives, so their order says nothing. */
+    if (job->aborter != NOBODY)
+        complain("rank %d aborted the job with code %d", job->aborter, job->abort_code);
+    if (first != NOBODY && (job->aborter == NOBODY || peers_know_better))
         complain("rank %d failed first: it %s", first, ending_phrase(job->rank[first].status).text);
     if (job->killed)
         complain("killed %s, still running %g s later", cq_ranks_phrase(job->killed).text,
                  cq_seconds(job->plan->grace));
+    if (job->aborter != NOBODY)
+        return cq_job_exit_status(job->abort_code);
     if (first == NOBODY)
         return job->killed ? 128 + job->stopping_signal : EXIT_SUCCESS;
     const int status = job->rank[first].status;
@@ -219,7 +231,7 @@ static int conclude(const struct job *job) {
 }
 
 int supervise(const struct plan *plan, pid_t front, const sigset_t *handled, const sigset_t *original) {
-    static struct job job = {.first_failed = NOBODY, .went_first = NOBODY, .kill_at = CQ_NEVER};
+    static struct job job = {.first_failed = NOBODY, .went_first = NOBODY, .aborter = NOBODY, .kill_at = CQ_NEVER};
     job.plan = plan;
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     prctl(PR_SET_PDEATHSIG, SIGCHLD); /* any handled signal wakes the loop */
@@ -243,6 +255,7 @@ int supervise(const struct plan *plan, pid_t front, const sigset_t *handled, con
             job.kill_at = CQ_NEVER;
         }
     }
+    read_notices(&job);
     kill_descendants();
     for (int i = 0; i < 2 * plan->ranks; i++)
         relay_finish(&job.rank[i / 2].output[i % 2]);
