@@ -23,15 +23,17 @@ static inline cliq_status cliq_comm_from_mpi(MPI_Comm mpi, const cliq_options *o
     MPI_Initialized(&has_begun);
     MPI_Finalized(&has_ended);
     if (!has_begun || has_ended)
-        return cliq_set_error(CLIQ_ERR_ARGUMENT, "cliq_comm_from_mpi: call it between MPI_Init and MPI_Finalize");
+        return cliq_set_error(CLIQ_ERR_ARGUMENT,
+                              "cliq_comm_from_mpi: call it between MPI_Init and MPI_Finalize");
     if (mpi == MPI_COMM_NULL)
         return cliq_set_error(CLIQ_ERR_ARGUMENT, "cliq_comm_from_mpi: the communicator is MPI_COMM_NULL");
     if (MPI_Comm_test_inter(mpi, &is_inter) != MPI_SUCCESS || MPI_Comm_rank(mpi, &rank) != MPI_SUCCESS ||
         MPI_Comm_size(mpi, &size) != MPI_SUCCESS)
         return cliq_set_error(CLIQ_ERR_ARGUMENT, "cliq_comm_from_mpi: MPI does not know the communicator");
     if (is_inter)
-        return cliq_set_error(CLIQ_ERR_ARGUMENT,
-                              "cliq_comm_from_mpi: that is an intercommunicator; use MPI_Intercomm_merge first");
+        return cliq_set_error(
+            CLIQ_ERR_ARGUMENT,
+            "cliq_comm_from_mpi: that is an intercommunicator; use MPI_Intercomm_merge first");
     return cliq_comm_adopt(cliq_mpi_allgather, &mpi, rank, size, options, comm);
 }
 

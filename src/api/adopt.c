@@ -54,21 +54,23 @@ static cliq_status judge(const struct record *first, const struct record *record
         return CQ_FAIL(is_known ? record->status : CLIQ_ERR_SYSTEM, "rank %d: %.199s", rank, record->message);
     }
     if (record->rank != rank || record->size != first->size)
-        return CQ_FAIL(CLIQ_ERR_MISMATCH,
-                       "the caller at place %d of the all-gather claims to be rank %d of %d, and the first rank "
-                       "%d of %d",
-                       rank, record->rank, record->size, first->rank, first->size);
+        return CQ_FAIL(
+            CLIQ_ERR_MISMATCH,
+            "the caller at place %d of the all-gather claims to be rank %d of %d, and the first rank "
+            "%d of %d",
+            rank, record->rank, record->size, first->rank, first->size);
     const struct whereabouts *here = &first->where;
     const struct whereabouts *there = &record->where;
     if (here->boot[0] && there->boot[0] && memcmp(here->boot, there->boot, sizeof here->boot) != 0)
-        return CQ_FAIL(CLIQ_ERR_UNSUPPORTED,
-                       "rank 0 (%.63s) and rank %d (%.63s) are on different hosts, but cliq supports only one; "
-                       "adopt each host's ranks apart, as from MPI_Comm_split_type",
-                       first->host_name, rank, record->host_name);
+        return CQ_FAIL(
+            CLIQ_ERR_UNSUPPORTED,
+            "rank 0 (%.63s) and rank %d (%.63s) are on different hosts, but cliq supports only one; "
+            "adopt each host's ranks apart, as from MPI_Comm_split_type",
+            first->host_name, rank, record->host_name);
     if (here->network && there->network && here->network != there->network)
-        return CQ_FAIL(CLIQ_ERR_UNSUPPORTED,
-                       "rank 0 and rank %d are in different network namespaces; let their containers share one",
-                       rank);
+        return CQ_FAIL(
+            CLIQ_ERR_UNSUPPORTED,
+            "rank 0 and rank %d are in different network namespaces; let their containers share one", rank);
     if (here->user != there->user)
         return CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "rank 0 and rank %d run as different users; start them as one",
                        rank);

@@ -37,7 +37,8 @@ static bool started_with(pid_t pid, const char *variable, const char *value) {
     size_t capacity = 0;
     bool found = false;
     while (!found && getdelim(&entry, &capacity, '\0', file) > 0)
-        found = !strncmp(entry, variable, length) && entry[length] == '=' && !strcmp(entry + length + 1, value);
+        found =
+            !strncmp(entry, variable, length) && entry[length] == '=' && !strcmp(entry + length + 1, value);
     free(entry);
     fclose(file);
     return found;

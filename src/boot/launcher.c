@@ -17,7 +17,8 @@ struct choice {
     int distance;
 };
 
-/* A batch script and salloc's shell inherit the variables of whoever asked for them, and are nobody's rank. */
+/* A batch script and salloc's shell inherit the variables of whoever asked for them, and are nobody's rank.
+ */
 static bool is_left_over(const struct cq_origin *origin) {
     return cq_came_through_slurm(origin) &&
            (strstr(origin->title, ".batch]") || strstr(origin->title, ".interactive]"));
@@ -62,7 +63,8 @@ static cliq_status refuse_strangers(const struct choice *choice) {
         if (cq_variable_number(signs[i].variable) < signs[i].least)
             continue;
         const struct cq_origin origin = cq_origin_of(signs[i].variable);
-        const bool is_nearer = !choice->launcher || (origin.heirs < choice->distance && choice->distance < FARTHEST);
+        const bool is_nearer =
+            !choice->launcher || (origin.heirs < choice->distance && choice->distance < FARTHEST);
         if (is_nearer && !is_left_over(&origin))
             return CQ_FAIL(CLIQ_ERR_UNSUPPORTED,
                            "%s shows %s, which cliq cannot use; %s, or use `cliq run`, cliq_comm_adopt or "

@@ -231,7 +231,8 @@ static int conclude(const struct job *job) {
 }
 
 int supervise(const struct plan *plan, pid_t front, const sigset_t *handled, const sigset_t *original) {
-    static struct job job = {.first_failed = NOBODY, .went_first = NOBODY, .aborter = NOBODY, .kill_at = CQ_NEVER};
+    static struct job job = {
+        .first_failed = NOBODY, .went_first = NOBODY, .aborter = NOBODY, .kill_at = CQ_NEVER};
     job.plan = plan;
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     prctl(PR_SET_PDEATHSIG, SIGCHLD); /* any handled signal wakes the loop */

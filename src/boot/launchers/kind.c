@@ -30,8 +30,8 @@ cliq_status cq_seat_from_variables(struct cq_seat *seat, const char *launcher, c
 }
 
 cliq_status cq_fail_several_hosts(const char *launcher, const char *remedy) {
-    return CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "%s spread the job over several hosts, but cliq supports only one; %s",
-                   launcher, remedy);
+    return CQ_FAIL(CLIQ_ERR_UNSUPPORTED,
+                   "%s spread the job over several hosts, but cliq supports only one; %s", launcher, remedy);
 }
 
 /* FNV-1a, with the high bits folded down so that differently seeded sums are unrelated. */

@@ -1,5 +1,5 @@
-/* The PMI-1 wire protocol, as MPICH's Hydra serves it: lines of KEY=VALUE words on an inherited socket. Rank 0
- * puts a random id in the job's store. An MPI library may use the socket before and after that. */
+/* The PMI-1 wire protocol, as MPICH's Hydra serves it: lines of KEY=VALUE words on an inherited socket. Rank
+ * 0 puts a random id in the job's store. An MPI library may use the socket before and after that. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <poll.h>
@@ -29,7 +29,8 @@ static struct {
     ino_t socket;
 } session;
 
-/* Slurm's server takes one session from each task, so that is left to MPI, and the job is treated as srun's. */
+/* Slurm's server takes one session from each task, so that is left to MPI, and the job is treated as srun's.
+ */
 static bool applies(const struct cq_origin *marker) {
     return !cq_came_through_slurm(marker);
 }
@@ -67,8 +68,9 @@ static cliq_status await(const struct talk *talk, ssize_t result, short event) {
         return fail_closed();
     const uint64_t now = cq_now();
     if (now >= talk->deadline)
-        return CQ_FAIL(CLIQ_ERR_TIMEOUT, "mpirun (PMI) did not answer in time; every rank must call cliq_init, "
-                                         "and CLIQ_TIMEOUT sets the limit");
+        return CQ_FAIL(CLIQ_ERR_TIMEOUT,
+                       "mpirun (PMI) did not answer in time; every rank must call cliq_init, "
+                       "and CLIQ_TIMEOUT sets the limit");
     const struct timespec span = cq_timespec(cq_min(talk->deadline - now, CQ_SECOND));
     ppoll(&(struct pollfd){talk->fd, event, 0}, 1, &span, NULL);
     return CLIQ_OK;
@@ -99,7 +101,8 @@ static cliq_status hear(struct talk *talk) {
             return CLIQ_OK;
         }
     }
-    return CQ_FAIL(CLIQ_ERR_SYSTEM, "mpirun (PMI) sent a line of more than %zu bytes", sizeof talk->reply.text);
+    return CQ_FAIL(CLIQ_ERR_SYSTEM, "mpirun (PMI) sent a line of more than %zu bytes",
+                   sizeof talk->reply.text);
 }
 
 /* Empty if the reply lacks the key. */

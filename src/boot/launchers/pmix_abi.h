@@ -34,8 +34,9 @@ struct cq_pmix_calls {
     int (*Abort)(int status, const char *message, struct cq_pmix_proc *procs, size_t count);
     int (*Put)(uint8_t scope, const char *key, struct cq_pmix_value *value);
     int (*Commit)(void);
-    int (*Fence)(const struct cq_pmix_proc *procs, size_t count, const struct cq_pmix_info *info, size_t infos);
-    int (*Get)(const struct cq_pmix_proc *proc, const char *key, const struct cq_pmix_info *info, size_t infos,
-               struct cq_pmix_value **value);
+    int (*Fence)(const struct cq_pmix_proc *procs, size_t count, const struct cq_pmix_info *info,
+                 size_t infos);
+    int (*Get)(const struct cq_pmix_proc *proc, const char *key, const struct cq_pmix_info *info,
+               size_t infos, struct cq_pmix_value **value);
     const char *(*Error_string)(int status);
 };

@@ -45,7 +45,8 @@ static cliq_status end_job(const struct cq_ending *ending) {
     CQ_TRY(start_silently((char *[]){"scancel", step.text, NULL}, &child));
 
     int status = 0; /* stays so if the program reaps the child first */
-    for (const uint64_t deadline = cq_deadline(CQ_LAUNCHER_PATIENCE); waitpid(child, &status, WNOHANG) == 0;) {
+    for (const uint64_t deadline = cq_deadline(CQ_LAUNCHER_PATIENCE);
+         waitpid(child, &status, WNOHANG) == 0;) {
         if (cq_now() >= deadline)
             kill(child, SIGKILL);
         cq_nap(10 * CQ_MILLISECOND);
