@@ -26,6 +26,7 @@ suites: all
 
 test: suites
 	@scripts/need --optional $$(grep -v '^#' tests/packages.txt)
+	@scripts/need-torchrun $(BUILD)
 	@scripts/test $(BUILD)
 
 test-gpu: suites

@@ -54,3 +54,15 @@ add_suite(programs host ${here}/with-tools g++ ${python} ${here}/programs_test.p
 add_suite(gpu_programs gpu ${here}/with-tools ${python} ${here}/programs_test.py ${PROJECT_BINARY_DIR} OnGpu)
 add_suite(neon emulated ${here}/with-tools aarch64-linux-gnu-gcc qemu-aarch64 --
           ${here}/neon_test.sh ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR}/aarch64)
+
+function(add_launcher_suite name class)
+  add_suite(launch_${name} launchers ${here}/with-tools ${ARGN} ${python} ${here}/launcher_test.py
+            ${PROJECT_BINARY_DIR} ${class})
+endfunction()
+add_c_suite(adopt host adopt_test.c cliq)
+add_launcher_suite(plain Plain)
+add_launcher_suite(openmpi OpenMpi mpirun.openmpi mpicc.openmpi mpicxx.openmpi g++)
+add_launcher_suite(mpich Mpich mpirun.mpich mpicc.mpich mpicxx.mpich g++)
+set(slurm /usr/sbin/munged /usr/sbin/slurmctld /usr/sbin/slurmd srun)
+add_launcher_suite(slurm Slurm ${slurm} mpirun.openmpi mpirun.mpich mpicc.mpich)
+add_launcher_suite(torchrun Torchrun ${CMAKE_CURRENT_BINARY_DIR}/torchrun ${slurm} mpirun.mpich)

@@ -100,7 +100,7 @@ class OnHost(Programs):
         exported = set(re.findall(r" T (\w+)", self.succeeds("nm", "-D", "--defined-only", library)))
         header = (SOURCE / "include" / "cliq.h").read_text()
         self.assertEqual(
-            exported, set(re.findall(r"^(?!static)\w[\w ]*[ *](cliq_\w+)\(", header, re.MULTILINE))
+            exported, set(re.findall(r"^(?!static|typedef)\w[\w ]*[ *](cliq_\w+)\(", header, re.MULTILINE))
         )
         needed = re.findall(r"NEEDED.*\[(?:lib)?([a-z]+)", self.succeeds("readelf", "-d", library))
         self.assertLessEqual(set(needed), {"c", "ld", "dl", "pthread", "asan", "ubsan", "tsan"})
