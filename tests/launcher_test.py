@@ -80,21 +80,9 @@ class LauncherCase(Case):
         language = ("-x", "c++", "-std=c++11", "-DOMPI_SKIP_MPICXX") if "cxx" in compiler else ("-std=c99",)
         with tempfile.TemporaryDirectory() as folder:
             program = Path(folder) / "mpi_actor"
-            self.succeeds(
-                *(
-                    compiler,
-                    *language,
-                    "-Wall",
-                    "-Wextra",
-                    "-Werror",
-                    "-I",
-                    SOURCE / "include",
-                    "-o",
-                    program,
-                ),
-                SOURCE / "tests" / "support" / "mpi_actor.c",
-                *("-L", BUILD / "lib", f"-Wl,-rpath,{BUILD / 'lib'}", "-lcliq"),
-            )
+            options = (*language, "-Wall", "-Wextra", "-Werror", "-I", SOURCE / "include")
+            library = ("-L", BUILD / "lib", f"-Wl,-rpath,{BUILD / 'lib'}", "-lcliq")
+            self.succeeds(compiler, *options, SOURCE / "tests/support/mpi_actor.c", *library, "-o", program)
             for order in orders:
                 with self.subTest(order):
                     output = self.succeeds(*launcher, program, order)
