@@ -6,7 +6,9 @@ KIB = 1 << 10
 MIB = 1 << 20
 START_UP_MS = 20
 
-# With 2 ranks. Each list gives (up to this size, the target).
+LEVEL = 0.9  # for the other collectives with 2 ranks: as fast as the best MPI, within 10%
+
+# For all-reduce with 2 ranks. Each list gives (up to this size, the target).
 SPEEDUP = {
     "host-private": [(KIB, 1.5), (4 * MIB, 2.0), (64 * MIB, 1.5)],
     "host-window": [(KIB, 1.5), (16 * KIB, 2.0), (4 * MIB, 3.0), (64 * MIB, 2.0)],
@@ -38,7 +40,8 @@ def judge(
 ) -> str:
     """Names the target for a row and says whether it was met; empty if the row has none."""
     if ranks != 2 or collective != "allreduce":
-        return ""
+        least_share = LEVEL if ranks == 2 else 1.0
+        return verdict(f"{least_share:g}x", speedup >= least_share) if speedup else ""
     if speedup and (least := look_up(SPEEDUP.get(scenario, []), size)):
         return verdict(f"{least:g}x", speedup >= least)
     if time and (most := look_up(MICROSECONDS.get(scenario, []), size)):

@@ -59,6 +59,10 @@ class OnHost(Programs):
                 report = self.bench("--on", "host", "-n", 3, "--type", kind, "--op", op, "--sizes", "10K")
                 self.assertEqual((report["type"], report["op"], len(report["rows"])), (kind, op, 2))
 
+    def test_bench_verifies_every_collective(self):
+        rows = self.bench("--on", "host", "-n", 3, "--collectives", "all")["rows"]
+        self.assertEqual(len({row["collective"] for row in rows}), 12)
+
     def test_bench_notices_a_wrong_result(self):
         peer = BUILD / "tests" / "libwrong_peer.so"
         self.fails(

@@ -31,7 +31,18 @@ void bench_device(const struct bench *bench, const struct bench_gpu *gpu);
 /* ---- collectives.c ---- */
 
 extern const char collective_names[]; /* separated by commas, in the order of enum bench_collective */
-/* What to multiply bytes by for the bandwidth that the busiest link carries. */
+
+/* How many blocks a rank's buffers have. Block i of `out` holds what rank i had at `source_block` of
+ * its `in`; or, if `is_reduced`, the reduction of that over all ranks. */
+struct shape {
+    size_t in_blocks, out_blocks;
+    size_t source_block;
+    bool is_reduced;
+};
+
+struct shape shape_of(enum bench_collective collective, int rank, int ranks);
+/* What to multiply a block's bytes by for the algorithm's bandwidth, and that by for the busiest link's. */
+double size_factor(enum bench_collective collective, int ranks);
 double bus_factor(enum bench_collective collective, int ranks);
 void call_cliq(cliq_comm *comm, const struct bench_call *call, cliq_when when);
 

@@ -14,7 +14,8 @@ enum { MOST_CALLS = 1000 };
 
 struct arena {
     const struct bench *bench;
-    struct pattern own, result;
+    struct pattern of_rank[CQ_MAX_RANKS], result;
+    size_t counts[CQ_MAX_RANKS];
     char *in[CONTENDERS], *out[CONTENDERS];
     _Atomic uint64_t *ball; /* a cache line that ranks 0 and 1 pass to and fro */
     uint64_t passes;
@@ -51,10 +52,12 @@ static double time_call(struct arena *arena, enum contender contender, struct be
     const struct bench *bench = arena->bench;
     const size_t element = cliq_type_size(call.type);
     const size_t bytes = call.count * element;
+    const int rank = cliq_rank(bench->comm);
+    const struct shape shape = shape_of(call.collective, rank, cliq_size(bench->comm));
     call.in = arena->in[contender];
     call.out = arena->out[contender];
     arena->phase += element; /* so that the result of an earlier call is a wrong one */
-    pattern_write(&arena->own, arena->phase, arena->in[contender], bytes);
+    pattern_write(&arena->of_rank[rank], arena->phase, arena->in[contender], shape.in_blocks * bytes);
 
     must(cliq_barrier(bench->comm, CLIQ_NOW));
     const uint64_t start = cq_now();
@@ -64,10 +67,14 @@ static double time_call(struct arena *arena, enum contender contender, struct be
         call_cliq(bench->comm, &call, CLIQ_NOW);
     const uint64_t end = cq_now();
 
-    if (!pattern_matches(&arena->result, arena->phase, call.out, bytes))
-        quit(EXIT_FAILURE, "wrong result from %s at %zu bytes on rank %d",
-             contender == PEER ? bench->peer->name() : "cliq", bytes, cliq_rank(bench->comm));
-    return (double)(end - start) / 1e3;
+    for (size_t block = 0; block < shape.out_blocks; block++) {
+        if (!pattern_matches(shape.is_reduced ? &arena->result : &arena->of_rank[block],
+                             arena->phase + shape.source_block * bytes, (char *)call.out + block * bytes, bytes))
+            quit(EXIT_FAILURE, "wrong result from %s at %zu bytes on rank %d",
+                 contender == PEER ? bench->peer->name() : "cliq", bytes, rank);
+    }
+    const double time = (double)(end - start) / 1e3;
+    return call.collective == BENCH_PINGPONG ? time / 2 : time;
 }
 
 /* Warms up, and returns how many calls fill a round. */
@@ -89,15 +96,21 @@ struct outcome {
 /* The contenders take turns, round by round. */
 static void measure(struct arena *arena, struct bench_call call, struct outcome *outcome) {
     const struct bench *bench = arena->bench;
-    const enum contender contenders = bench->peer && bench->peer->supports(&call) ? CONTENDERS : PEER;
+    /* Only the all-reduce treats buffers in a window differently. */
+    const bool competes[CONTENDERS] = {true, call.collective == BENCH_ALLREDUCE, bench->peer && bench->peer->supports(&call)};
     size_t calls[CONTENDERS];
     double crossings[MOST_ROUNDS];
     double times[MOST_CALLS];
-    for (enum contender contender = 0; contender < contenders; contender++)
-        calls[contender] = calls_per_round(arena, contender, call);
+    for (int rank = 0; rank < cliq_size(bench->comm); rank++)
+        arena->counts[rank] = call.count;
+    call.counts = arena->counts;
+    for (enum contender contender = 0; contender < CONTENDERS; contender++)
+        calls[contender] = competes[contender] ? calls_per_round(arena, contender, call) : 0;
     for (int round = 0; round < bench->rounds; round++) {
         crossings[round] = crossing_ns(arena);
-        for (enum contender contender = 0; contender < contenders; contender++) {
+        for (enum contender contender = 0; contender < CONTENDERS; contender++) {
+            if (!competes[contender])
+                continue;
             time_call(arena, contender, call); /* the caches still hold the last contender's buffers */
             for (size_t i = 0; i < calls[contender]; i++)
                 times[i] = time_call(arena, contender, call);
@@ -123,7 +136,7 @@ static void sweep(struct arena *arena, enum bench_collective collective, const s
                 &outcomes[i]);
     }
     for (enum contender contender = PRIVATE;
-         cliq_rank(bench->comm) == 0 && contender <= (has_data ? WINDOW : PRIVATE); contender++) {
+         cliq_rank(bench->comm) == 0 && contender < PEER && outcomes->series[contender].count; contender++) {
         for (struct outcome *outcome = outcomes; outcome < outcomes + count; outcome++) {
             struct series *peer = outcome->series[PEER].count ? &outcome->series[PEER] : NULL;
             report_row(bench,
@@ -143,8 +156,15 @@ void bench_host(const struct bench *bench) {
                                            4 * CQ_MIB,  16 * CQ_MIB, 64 * CQ_MIB};
     const size_t *sizes = bench->size_count ? bench->sizes : default_sizes;
     const int rank = cliq_rank(bench->comm);
+    const int ranks = cliq_size(bench->comm);
+    const uint64_t collectives = bench->collectives & ~(ranks < 2 ? 1U << BENCH_PINGPONG : 0);
+    size_t blocks = 1;
+    for (enum bench_collective collective = 0; collective < BENCH_COLLECTIVES; collective++) {
+        if (collectives >> collective & 1)
+            blocks = cq_max(blocks, (size_t)size_factor(collective, ranks));
+    }
     int size_count = bench->size_count ? bench->size_count : (int)CQ_COUNT_OF(default_sizes);
-    while (!bench->size_count && sizes[size_count - 1] * (size_t)cliq_size(bench->comm) > 256 * CQ_MIB)
+    while (!bench->size_count && sizes[size_count - 1] * blocks * (size_t)ranks > 256 * CQ_MIB)
         size_count--;
     size_t largest = 0;
     for (int i = 0; i < size_count; i++)
@@ -155,16 +175,18 @@ void bench_host(const struct bench *bench) {
     must(cliq_win_create(bench->comm, 2 * largest, CLIQ_HOST, NULL, &buffers));
     must(cliq_win_create(bench->comm, sizeof(uint64_t), CLIQ_HOST, NULL, &court));
     struct arena *arena = allocate(sizeof *arena);
-    *arena = (struct arena){.bench = bench, .ball = cliq_win_ptr(court, 0)};
-    pattern_of_rank(&arena->own, bench->type, bench->op, rank);
-    pattern_of_result(&arena->result, bench->type, bench->op, cliq_size(bench->comm));
-    arena->in[PRIVATE] = arena->in[PEER] = allocate(2 * largest);
+    arena->bench = bench;
+    arena->ball = cliq_win_ptr(court, 0);
+    for (int other = 0; other < ranks; other++)
+        pattern_of_rank(&arena->of_rank[other], bench->type, bench->op, other);
+    pattern_of_result(&arena->result, bench->type, bench->op, ranks);
+    arena->in[PRIVATE] = arena->in[PEER] = allocate(2 * blocks * largest);
     arena->in[WINDOW] = cliq_win_ptr(buffers, rank);
     for (enum contender contender = 0; contender < CONTENDERS; contender++)
-        arena->out[contender] = arena->in[contender] + largest;
+        arena->out[contender] = arena->in[contender] + (contender == WINDOW ? 1 : blocks) * largest;
 
     for (enum bench_collective collective = 0; collective < BENCH_COLLECTIVES; collective++) {
-        if (bench->collectives >> collective & 1)
+        if (collectives >> collective & 1)
             sweep(arena, collective, sizes, size_count);
     }
     free(arena->in[PRIVATE]);

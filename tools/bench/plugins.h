@@ -10,8 +10,23 @@
 extern "C" {
 #endif
 
-enum bench_collective { BENCH_ALLREDUCE, BENCH_BARRIER, BENCH_COLLECTIVES };
+enum bench_collective {
+    BENCH_ALLREDUCE,
+    BENCH_REDUCE,
+    BENCH_REDUCE_SCATTER,
+    BENCH_BROADCAST,
+    BENCH_ALLGATHER,
+    BENCH_ALLGATHERV,
+    BENCH_GATHER,
+    BENCH_SCATTER,
+    BENCH_ALLTOALL,
+    BENCH_ALLTOALLV,
+    BENCH_PINGPONG, /* rank 0 sends `in` to rank 1, which sends it back from its `out` */
+    BENCH_BARRIER,
+    BENCH_COLLECTIVES
+};
 
+/* `count` is that of one block. The root is rank 0; it broadcasts `in`, which the others get in `out`. */
 struct bench_call {
     enum bench_collective collective;
     const void *in;
@@ -20,6 +35,7 @@ struct bench_call {
     cliq_type type;
     cliq_op op;
     void *stream;
+    const size_t *counts; /* `count` for each rank */
 };
 
 /* Exported under the name "bench_peer". Functions that a peer does not need are NULL. */
