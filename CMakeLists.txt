@@ -27,6 +27,9 @@ set(c_options -Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Wmissing-
     -Wno-missing-field-initializers -ffp-contract=off $<$<BOOL:${CLIQ_WERROR}>:-Werror>)
 if(CLIQ_SANITIZE)
   list(APPEND c_options -g -O1 -fsanitize=${CLIQ_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  if(CLIQ_SANITIZE MATCHES thread AND CMAKE_C_COMPILER_ID STREQUAL GNU)
+    list(APPEND c_options -Wno-tsan) # it cannot see fences, which here order only sleeping and waking
+  endif()
   add_link_options(-fsanitize=${CLIQ_SANITIZE})
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_options}>")

@@ -36,8 +36,9 @@ CQ_INLINE bool cq_has_arrived(const struct cq_group *group, int rank) {
 /* The rest of a meeting at which a rank is late or disagrees. */
 cliq_status cq_meet_slowly(struct cq_group *group);
 
-/* Returns once every rank has arrived with the same signature. Any error is a fault. */
-CQ_INLINE cliq_status cq_meet(struct cq_group *group) {
+/* As cq_meet. While it waits it keeps asking for `bytes` that a peer writes before it arrives, so that they
+ * cross together with the slot instead of after it. */
+CQ_INLINE cliq_status cq_meet_expecting(struct cq_group *group, const char *data, size_t bytes) {
     struct cq_slot *own = cq_own_slot(group);
     own->signature = group->call;
     atomic_store_explicit(&own->step, ++group->step, memory_order_release);
@@ -48,6 +49,8 @@ CQ_INLINE cliq_status cq_meet(struct cq_group *group) {
         for (unsigned spin = 0; !cq_has_arrived(group, rank); spin++) {
             if (spin >= group->spins)
                 return cq_meet_slowly(group);
+            for (size_t at = 0; at < bytes; at += CQ_LINE)
+                __builtin_prefetch(data + at);
             cq_relax();
         }
         if (CQ_UNLIKELY(!cq_signatures_equal(cq_peer_slot(group, rank)->signature, group->call)))
@@ -56,6 +59,11 @@ CQ_INLINE cliq_status cq_meet(struct cq_group *group) {
     /* Sleepers wait for everybody, so only a rank that has seen everybody need ring. */
     cq_bell_ring(&group->board->bell);
     return CLIQ_OK;
+}
+
+/* Returns once every rank has arrived with the same signature. Any error is a fault. */
+CQ_INLINE cliq_status cq_meet(struct cq_group *group) {
+    return cq_meet_expecting(group, NULL, 0);
 }
 
 /* The last meeting of a call in which ranks read each other's own buffers. It also fails if a rank has given

@@ -11,13 +11,13 @@ static void choose_limits(struct cq_host *host) {
 
     /* Among ranks that take turns, a meeting costs a round of context switches, so they are kept few. */
     host->is_crowded = cq_is_crowded(group, 0);
-    const size_t usual = cq_max(cache[1] / 8, size * (host->is_crowded ? 64 : 16) * CQ_KIB);
+    const size_t usual = cq_max(cache[1] / 4, size * (host->is_crowded ? 64 : 16) * CQ_KIB);
     const size_t least = size * 2 * CQ_LINE; /* a line for each rank, beside an uneven call's counts */
     host->tray_bytes = chunk != CQ_UNSET ? cq_max(chunk, least) : cq_min(usual, 512 * CQ_KIB);
     host->tray_bytes = cq_round_up(host->tray_bytes, cq_page_bytes());
     host->one_shot_most = (host->is_crowded ? 64 : 4) * CQ_KIB / size;
     host->zero_copy_from = 8 * CQ_KIB;
-    host->stream_from = cq_max(cache[2] / (2 * size), cache[1]);
+    host->stream_from = cq_max(cache[2] / size, cache[1]);
 }
 
 cliq_status cq_host_create(struct cq_host *host, struct cq_mailbox *mailbox, cliq_status own) {

@@ -40,13 +40,16 @@ cq_host_collective cq_host_broadcast, cq_host_broadcast_alloc, cq_host_allgather
 /* A tray is a rank's staging memory for one meeting, under the same rules as its slot. Trays take their turns
  * only at meetings that use them: a barrier in between must not undo the swap that keeps them in the cache.
  */
+CQ_INLINE char *cq_tray(const struct cq_host *host, int rank, uint64_t turn) {
+    return host->stage.base + cq_turn(host->group, rank, turn) * host->tray_bytes;
+}
+
 CQ_INLINE char *cq_own_tray(const struct cq_host *host) {
-    return host->stage.base +
-           cq_turn(host->group, host->group->rank, host->trays_passed + 1) * host->tray_bytes;
+    return cq_tray(host, host->group->rank, host->trays_passed + 1);
 }
 
 CQ_INLINE const char *cq_peer_tray(const struct cq_host *host, int rank) {
-    return host->stage.base + cq_turn(host->group, rank, host->trays_passed) * host->tray_bytes;
+    return cq_tray(host, rank, host->trays_passed);
 }
 
 /* A tray that holds something for each other rank has a lane for each. */
@@ -60,5 +63,7 @@ CQ_INLINE size_t cq_lane_bytes(size_t room, int size) {
 
 /* When data flows one way, smaller pieces let the reader start while the writer goes on. */
 CQ_INLINE size_t cq_pipelined_piece(const struct cq_host *host, size_t bytes, size_t most) {
-    return host->is_crowded ? most : cq_min(cq_max(cq_round_up(bytes / 4, CQ_LINE), 8 * CQ_KIB), most);
+    return host->is_crowded
+               ? most
+               : cq_min(cq_max(cq_round_up(bytes / 4, CQ_LINE), 8 * CQ_KIB), cq_min(most, 64 * CQ_KIB));
 }

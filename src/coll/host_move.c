@@ -76,12 +76,18 @@ CQ_INLINE void collect(const struct cq_host *host, const struct route *route, si
     }
 }
 
-/* ---- Uneven calls: the first tray starts with the rank's counts, which every rank checks pair by pair ----
+/* ---- Uneven calls: the first meeting carries each rank's counts, which every rank checks pair by pair ----
  */
 
 struct pair_bytes {
     uint64_t sent, expected;
 };
+
+/* Two ranks' counts fit the packet; more take the start of the tray. */
+static size_t counts_in_tray(int size) {
+    const size_t bytes = (size_t)size * sizeof(struct pair_bytes);
+    return bytes <= CQ_PACKET_BYTES ? 0 : bytes;
+}
 
 static void write_counts(const struct route *route, int size, struct pair_bytes *row) {
     for (int rank = 0; rank < size; rank++)
@@ -96,7 +102,9 @@ static cliq_status check_counts(const struct cq_host *host, const struct cq_call
     const struct pair_bytes *rows[CQ_MAX_RANKS];
     write_counts(route, group->size, own_row); /* the peer of a pair may already be reusing the first copy */
     for (int rank = 0; rank < group->size; rank++)
-        rows[rank] = rank == group->rank ? own_row : (const struct pair_bytes *)cq_peer_tray(host, rank);
+        rows[rank] = counts_in_tray(group->size) ? (const void *)cq_peer_tray(host, rank)
+                                                 : cq_peer_slot(group, rank)->packet.words;
+    rows[group->rank] = own_row;
 
     for (int from = 0; from < group->size; from++) {
         for (int to = 0; to < group->size; to++) {
@@ -128,9 +136,10 @@ CQ_INLINE cliq_status carry(struct cq_host *host, const struct cq_call *call, st
 
     size_t at = 0;
     if (route.is_uneven) {
-        const size_t skip = (size_t)group->size * sizeof(struct pair_bytes);
+        const size_t skip = counts_in_tray(group->size);
         at = cq_lane_bytes(host->tray_bytes - skip, parties);
-        write_counts(&route, group->size, (struct pair_bytes *)cq_own_tray(host));
+        write_counts(&route, group->size,
+                     skip ? (void *)cq_own_tray(host) : cq_own_slot(group)->packet.words);
         stage(host, &route, cq_own_tray(host) + skip, 0, at);
         CQ_TRY(cq_meet(group));
         host->trays_passed++;

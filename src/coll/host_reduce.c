@@ -12,6 +12,8 @@ struct job {
     bool others_want_result;
     bool streams;
     bool has_met;
+    const char *expected; /* what to prefetch at the first meeting */
+    size_t expected_bytes;
     struct cq_reduction reduction;
     const void *in[CQ_MAX_RANKS];
     void *out[CQ_MAX_RANKS];
@@ -21,7 +23,7 @@ struct job {
 CQ_INLINE cliq_status meet_first(struct job *job) {
     struct cq_group *group = job->host->group;
     cq_own_slot(group)->scale = job->call->scale;
-    CQ_TRY(cq_meet(group));
+    CQ_TRY(cq_meet_expecting(group, job->expected, job->expected_bytes));
     job->has_met = true;
     for (int rank = 0; job->call->op == CQ_SCALED_SUM && rank < group->size; rank++)
         job->scale[rank] = rank == group->rank ? job->call->scale : cq_peer_slot(group, rank)->scale;
@@ -77,6 +79,11 @@ static cliq_status one_shot_chunk(struct job *job, size_t at, size_t bytes) {
     const struct cq_host *host = job->host;
     if (job->others_want_result)
         memcpy(cq_own_tray(host), job->call->in + at, bytes);
+    /* Fewer lines gain nothing by this, and more are taken from the peer while it still writes them. */
+    if (host->group->size == 2 && job->wants_result && bytes >= CQ_KIB / 2 && bytes <= CQ_KIB) {
+        job->expected = cq_tray(host, 1 - host->group->rank, host->trays_passed + 1);
+        job->expected_bytes = bytes;
+    }
     CQ_TRY(meet_staged(job));
     for (int rank = 0; rank < host->group->size; rank++)
         job->in[rank] = cq_peer_tray(host, rank);
@@ -193,8 +200,9 @@ static cliq_status by_zero_copy(struct job *job) {
         job->in[rank] = in + own.at;
         job->out[rank] = out + own.at;
     }
+    /* Most of what is written here would have to be fetched from other cores, so streaming pays sooner. */
     job->reduction.prefetch = true;
-    reduce(job, group->size, job->streams ? group->size : 0, own.bytes);
+    reduce(job, group->size, call->bytes >= job->host->stream_from / 2 ? group->size : 0, own.bytes);
     return cq_meet_last(group);
 }
 
@@ -233,6 +241,8 @@ CQ_INLINE cliq_status run(struct cq_host *host, const struct cq_call *call,
     job.others_want_result = host->group->size > 1;
     job.streams = call->bytes >= host->stream_from;
     job.has_met = false;
+    job.expected = NULL;
+    job.expected_bytes = 0;
     job.reduction = (struct cq_reduction){job.in, job.out, job.scale, .ins = host->group->size};
 
     const cq_float_mode callers = cq_ieee_begin();

@@ -45,7 +45,7 @@ static cliq_status open_channels(struct cq_messages *messages, size_t data_bytes
     return CLIQ_OK;
 }
 
-cliq_status cq_messages_create(struct cq_messages *messages, struct cq_mailbox *mailbox, cq_stream_fn *stream,
+cliq_status cq_messages_create(struct cq_messages *messages, struct cq_mailbox *mailbox, cq_copy_fn *stream,
                                size_t stream_from) {
     struct cq_group *group = mailbox->group;
     const size_t size = (size_t)group->size;

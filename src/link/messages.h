@@ -81,7 +81,7 @@ struct cq_messages {
     char *memory;
     int fd;
     size_t ring_bytes, credit, eager_most, stream_from;
-    cq_stream_fn *stream;
+    cq_copy_fn *stream;
 
     int waiters;
     size_t in_background;
@@ -92,7 +92,7 @@ struct cq_messages {
 
 /* A step of set-up; returns a shared verdict. Receives from `stream_from` bytes on are stored with `stream`.
  */
-cliq_status cq_messages_create(struct cq_messages *messages, struct cq_mailbox *mailbox, cq_stream_fn *stream,
+cliq_status cq_messages_create(struct cq_messages *messages, struct cq_mailbox *mailbox, cq_copy_fn *stream,
                                size_t stream_from);
 /* After the rank has left its group: cancels all transfers, and refuses new ones. */
 void cq_messages_close(struct cq_messages *messages);

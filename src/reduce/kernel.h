@@ -17,12 +17,11 @@ struct cq_reduction {
 
 /* Reduces elements `begin` to `end`. */
 typedef void cq_reduce_fn(const struct cq_reduction *reduction, size_t begin, size_t end);
-/* Copies without drawing the target into the cache. */
-typedef void cq_stream_fn(void *to, const void *from, size_t bytes);
+typedef void cq_copy_fn(void *to, const void *from, size_t bytes);
 
 struct cq_instruction_set {
     const char *name;
-    cq_stream_fn *stream;
+    cq_copy_fn *stream;                           /* without drawing the target into the cache */
     cq_reduce_fn *reduce[CQ_TYPE_END][CQ_OP_END]; /* NULL: use the portable one */
 };
 

@@ -1,8 +1,9 @@
 /* The collectives that can be measured. */
 #include "bench/bench.h"
 
-const char collective_names[] = "allreduce,reduce,reduce_scatter,broadcast,allgather,allgatherv,gather,scatter,"
-                                "alltoall,alltoallv,pingpong,barrier";
+const char collective_names[] =
+    "allreduce,reduce,reduce_scatter,broadcast,allgather,allgatherv,gather,scatter,"
+    "alltoall,alltoallv,pingpong,barrier";
 
 struct shape shape_of(enum bench_collective collective, int rank, int ranks) {
     const size_t all = (size_t)ranks;
@@ -33,7 +34,9 @@ double bus_factor(enum bench_collective collective, int ranks) {
     const double others = (ranks - 1.0) / ranks;
     if (collective == BENCH_ALLREDUCE)
         return 2 * others;
-    return collective == BENCH_REDUCE || collective == BENCH_BROADCAST || collective == BENCH_PINGPONG ? 1 : others;
+    return collective == BENCH_REDUCE || collective == BENCH_BROADCAST || collective == BENCH_PINGPONG
+               ? 1
+               : others;
 }
 
 static cliq_status pingpong(cliq_comm *comm, const struct bench_call *call) {
@@ -52,7 +55,8 @@ static cliq_status call_collective(cliq_comm *comm, const struct bench_call *c, 
     switch (c->collective) {
     case BENCH_ALLREDUCE: return cliq_allreduce(comm, c->in, c->out, c->count, c->type, c->op, when);
     case BENCH_REDUCE: return cliq_reduce(comm, c->in, c->out, c->count, c->type, c->op, 0, when);
-    case BENCH_REDUCE_SCATTER: return cliq_reduce_scatter(comm, c->in, c->out, c->count, c->type, c->op, when);
+    case BENCH_REDUCE_SCATTER:
+        return cliq_reduce_scatter(comm, c->in, c->out, c->count, c->type, c->op, when);
     case BENCH_BROADCAST:
         return cliq_broadcast(comm, cliq_rank(comm) ? c->out : (void *)c->in, c->count, c->type, 0, when);
     case BENCH_ALLGATHER: return cliq_allgather(comm, c->in, c->out, c->count, c->type, when);
@@ -60,7 +64,8 @@ static cliq_status call_collective(cliq_comm *comm, const struct bench_call *c, 
     case BENCH_GATHER: return cliq_gather(comm, c->in, c->out, c->count, c->type, 0, when);
     case BENCH_SCATTER: return cliq_scatter(comm, c->in, c->out, c->count, c->type, 0, when);
     case BENCH_ALLTOALL: return cliq_alltoall(comm, c->in, c->out, c->count, c->type, when);
-    case BENCH_ALLTOALLV: return cliq_alltoallv(comm, c->in, c->counts, NULL, c->out, c->counts, NULL, c->type, when);
+    case BENCH_ALLTOALLV:
+        return cliq_alltoallv(comm, c->in, c->counts, NULL, c->out, c->counts, NULL, c->type, when);
     case BENCH_PINGPONG: return pingpong(comm, c);
     default: return cliq_barrier(comm, when);
     }

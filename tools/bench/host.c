@@ -69,7 +69,8 @@ static double time_call(struct arena *arena, enum contender contender, struct be
 
     for (size_t block = 0; block < shape.out_blocks; block++) {
         if (!pattern_matches(shape.is_reduced ? &arena->result : &arena->of_rank[block],
-                             arena->phase + shape.source_block * bytes, (char *)call.out + block * bytes, bytes))
+                             arena->phase + shape.source_block * bytes, (char *)call.out + block * bytes,
+                             bytes))
             quit(EXIT_FAILURE, "wrong result from %s at %zu bytes on rank %d",
                  contender == PEER ? bench->peer->name() : "cliq", bytes, rank);
     }
@@ -97,7 +98,8 @@ struct outcome {
 static void measure(struct arena *arena, struct bench_call call, struct outcome *outcome) {
     const struct bench *bench = arena->bench;
     /* Only the all-reduce treats buffers in a window differently. */
-    const bool competes[CONTENDERS] = {true, call.collective == BENCH_ALLREDUCE, bench->peer && bench->peer->supports(&call)};
+    const bool competes[CONTENDERS] = {true, call.collective == BENCH_ALLREDUCE,
+                                       bench->peer && bench->peer->supports(&call)};
     size_t calls[CONTENDERS];
     double crossings[MOST_ROUNDS];
     double times[MOST_CALLS];

@@ -73,7 +73,8 @@ static struct figures figures_of(const struct bench *bench, const struct row *ro
     const int ranks = cliq_size(bench->comm);
     struct figures figures = {.median_us = median(row->cliq->times, row->cliq->count),
                               .p99_us = percentile(row->cliq->times, row->cliq->count, 99)};
-    figures.algorithm_gb_per_s = size_factor(row->collective, ranks) * (double)row->bytes / figures.median_us / 1e3;
+    figures.algorithm_gb_per_s =
+        size_factor(row->collective, ranks) * (double)row->bytes / figures.median_us / 1e3;
     figures.bus_gb_per_s = figures.algorithm_gb_per_s * bus_factor(row->collective, ranks);
     if (row->copy_gb_per_s > 0) /* each rank's input is read once, and its output written once */
         figures.share_of_copy = 2 * ranks * figures.algorithm_gb_per_s / row->copy_gb_per_s;
