@@ -11,7 +11,7 @@
 
 const struct cq_setting_rule cq_setting_rules[CQ_SETTING_COUNT] = {
     [CQ_SET_TIMEOUT] = {"CLIQ_TIMEOUT", "600s", .form = CQ_SPAN,
-                        .help = "How long a collective waits for its peers; 0 for no limit"},
+                        .help = "How long a collective or a send waits for its peers; 0 for no limit"},
     [CQ_SET_SPIN] = {"CLIQ_SPIN", "1ms", .form = CQ_SPAN,
                      .help = "How long a wait keeps its processor before it sleeps"},
     [CQ_SET_VERBOSE] = {"CLIQ_VERBOSE", "off", .form = CQ_SWITCH,
