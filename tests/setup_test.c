@@ -102,6 +102,8 @@ struct odd_setting {
 
 static void set_on_one_rank(struct rank *self) {
     const struct odd_setting *odd = self->data;
+    if (self->rank == 2) /* rank 1 is on its second try before this rank has heard of the first */
+        sleep_for(0.2);
     for (int rank = 0; rank < 2; rank++) {
         if (self->rank == rank)
             setenv(odd->name, odd->value, 1);

@@ -18,6 +18,16 @@
  * calls again. */
 enum { MOST_CALLERS = 2 * CQ_MAX_RANKS };
 
+/* The hub's answer to a rank that is already trying again, while others have yet to hear that the last try
+ * failed. */
+#define TOO_EARLY CLIQ_ERR_CANCELLED
+
+/* How often in a row this thread has failed to meet at one name. */
+static _Thread_local struct {
+    unsigned char name[16];
+    uint64_t failed_tries;
+} history;
+
 /* The only message, in both directions. The fields up to `message` stay the same in every version. */
 struct report {
     struct cq_token token;
@@ -27,6 +37,7 @@ struct report {
     int32_t rank;
     int32_t size;
     uint64_t time_left;
+    uint64_t failed_tries;
     struct cq_settings settings;
 };
 
@@ -51,6 +62,7 @@ static struct report make_report(const struct cq_star *star, cliq_status status)
         .rank = seat->rank,
         .size = seat->size,
         .time_left = cq_time_left(star->deadline),
+        .failed_tries = history.failed_tries,
         .settings = seat->settings,
     };
     if (status != CLIQ_OK)
@@ -150,6 +162,11 @@ static cliq_status check_newcomer(const struct round *round, const struct report
     return CLIQ_OK;
 }
 
+static bool is_too_early(const struct round *round, const struct report *hello) {
+    return round->verdict.status != CLIQ_OK && hello->failed_tries > round->verdict.failed_tries &&
+           hello->rank >= 0 && hello->rank < CQ_MAX_RANKS && (round->heard & cq_rank_bit(hello->rank));
+}
+
 /* Returns whether the caller is still to be heard. */
 static bool hear_caller(struct round *round, int link) {
     struct cq_star *star = round->star;
@@ -157,7 +174,10 @@ static bool hear_caller(struct round *round, int link) {
     const cliq_status received = receive_report(star, link, &hello, NULL);
     if (received == CLIQ_PENDING)
         return true;
-    if (received != CLIQ_OK) {
+    if (received != CLIQ_OK || is_too_early(round, &hello)) {
+        const struct report later = make_report(star, TOO_EARLY);
+        if (received == CLIQ_OK)
+            send_report(link, &later, CQ_NO_FD);
         cq_close(&link);
         return false;
     }
@@ -318,10 +338,10 @@ static cliq_status call_hub(struct cq_star *star, const struct cq_socket_name *h
         cliq_status status = cq_socket_connect(hub, &star->link[0]);
         if (status == CLIQ_OK) {
             hello.time_left = cq_time_left(star->deadline);
-            if ((status = follow_round(star, &hello, fd)) != CLIQ_PENDING)
+            if ((status = follow_round(star, &hello, fd)) != CLIQ_PENDING && status != TOO_EARLY)
                 return status;
             cq_close(&star->link[0]);
-            was_dropped = true;
+            was_dropped = hello.failed_tries == 0; /* else it may have been the last try's hub, closing */
         } else if (status != CLIQ_PENDING) {
             return status;
         } else if (was_dropped || now >= next_probe) {
@@ -336,7 +356,7 @@ static cliq_status call_hub(struct cq_star *star, const struct cq_socket_name *h
     }
 }
 
-cliq_status cq_star_open(struct cq_star *star, const struct cq_seat *seat, cliq_status own, int *fd) {
+static cliq_status first_round(struct cq_star *star, const struct cq_seat *seat, cliq_status own, int *fd) {
     *star = (struct cq_star){.seat = seat, .deadline = cq_deadline(seat->timeout)};
     for (int rank = 0; rank < CQ_MAX_RANKS; rank++)
         star->link[rank] = CQ_NO_FD;
@@ -352,6 +372,15 @@ cliq_status cq_star_open(struct cq_star *star, const struct cq_seat *seat, cliq_
     CQ_TRY(listening);
     star->is_hub = true;
     return lead_round(star, listener, own, fd);
+}
+
+cliq_status cq_star_open(struct cq_star *star, const struct cq_seat *seat, cliq_status own, int *fd) {
+    if (memcmp(history.name, seat->id.name, sizeof history.name) != 0)
+        history.failed_tries = 0;
+    memcpy(history.name, seat->id.name, sizeof history.name);
+    const cliq_status verdict = first_round(star, seat, own, fd);
+    history.failed_tries = verdict == CLIQ_OK ? 0 : history.failed_tries + 1;
+    return verdict;
 }
 
 cliq_status cq_star_agree(struct cq_star *star, cliq_status own) {
