@@ -51,7 +51,7 @@ static inline size_t cq_round_up(size_t value, size_t unit) {
 typedef uint64_t cq_ranks;
 
 static inline cq_ranks cq_rank_bit(int rank) {
-    return (cq_ranks)1 << rank;
+    return (cq_ranks)1 << (rank & (CQ_MAX_RANKS - 1));
 }
 
 static inline int cq_lowest_rank(cq_ranks ranks) {

@@ -38,7 +38,7 @@ CQ_INLINE struct piece piece_of(const struct side *side, int rank, size_t at, si
 }
 
 CQ_INLINE void deliver(const struct cq_host *host, struct piece to, const char *from, bool streams) {
-    if (to.bytes == 0 || to.address == from)
+    if (!to.address || !from || to.address == from)
         return;
     if (streams)
         host->set->stream(to.address, from, to.bytes);

@@ -55,7 +55,7 @@ CQ_INLINE void reduce(struct job *job, int outs, int streamed, size_t bytes) {
 }
 
 CQ_INLINE void reduce_to_result(struct job *job, const char *own, size_t at, size_t bytes) {
-    job->in[job->host->group->rank] = own;
+    job->in[(unsigned)job->host->group->rank % CQ_MAX_RANKS] = own;
     job->out[0] = job->call->out + at;
     reduce(job, 1, job->streams, bytes);
 }

@@ -52,17 +52,18 @@ static bool take_entry(struct cq_list *list, const void *entry) {
 
 void cq_transfer_explain(const struct cq_messages *messages, const struct cq_transfer *transfer,
                          char text[CQ_MESSAGE_MAX]) {
+    const cliq_fault *fault = cq_fault(messages->group);
     if (transfer->status == CLIQ_ERR_TRUNCATED)
         snprintf(text, CQ_MESSAGE_MAX,
                  "the message from rank %d with tag %d has %zu bytes, but capacity is %zu; probe for its "
                  "size first",
                  transfer->envelope.source, transfer->envelope.tag, transfer->envelope.bytes,
                  transfer->bytes);
-    else if (transfer->status == CLIQ_ERR_CANCELLED)
+    else if (transfer->status == CLIQ_ERR_CANCELLED || !fault)
         snprintf(text, CQ_MESSAGE_MAX,
                  messages->is_closed ? "the communicator was freed first" : "it was cancelled");
     else
-        memcpy(text, cq_fault(messages->group)->message, CQ_MESSAGE_MAX);
+        memcpy(text, fault->message, CQ_MESSAGE_MAX);
 }
 
 static void report_done(struct cq_messages *messages, struct cq_transfer *transfer) {
