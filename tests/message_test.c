@@ -300,6 +300,34 @@ TEST(senders_that_are_done_may_exit) {
     RUN(4, serve_ranks_that_exit);
 }
 
+static void *receive_one(void *argument) {
+    const struct hand *hand = argument;
+    OK(cliq_recv(hand->self->comm, NULL, 0, 1, hand->tag, NULL, CLIQ_NOW));
+    return NULL;
+}
+
+/* One thread's message may be read by another, while later ones are still in the ring and the sender has
+ * left. */
+static void send_to_many_threads_and_leave(struct rank *self) {
+    struct hand hands[6];
+    for (int tag = 0; self->rank == 0 && tag < (int)COUNT_OF(hands); tag++) {
+        hands[tag] = (struct hand){self, tag};
+        CHECK(pthread_create(&hands[tag].thread, NULL, receive_one, &hands[tag]) == 0);
+    }
+    sleep_for(0.002);
+    for (int tag = 0; tag < (int)COUNT_OF(hands); tag++) {
+        if (self->rank == 0)
+            pthread_join(hands[tag].thread, NULL);
+        else
+            OK(cliq_send(self->comm, NULL, 0, 0, tag, CLIQ_NOW));
+    }
+}
+
+TEST(a_sender_that_has_served_all_threads_may_leave) {
+    for (int trial = 0; trial < 200; trial++)
+        RUN(2, send_to_many_threads_and_leave, .threads = true);
+}
+
 static void die_in_the_middle(struct rank *self) {
     static char buffer[64 * MIB];
     cliq_comm *comm = self->comm;

@@ -93,6 +93,8 @@ static void close_comm(cliq_comm *comm) {
     cq_worker_stop(&comm->collectives);
     cq_messages_close(&comm->messages);
     cq_worker_stop(&comm->callbacks);
+    if (comm->has_streams && comm->callbacks.has_thread) /* one may have queued a call just before leaving */
+        cq_streams_drain(&comm->streams);
 
     cq_group_close(&comm->group);
     cq_messages_destroy(&comm->messages);

@@ -92,9 +92,8 @@ static cliq_status await(cliq_request *request, uint64_t span) {
         cq_transfer_await(&request->comm->messages, &request->transfer, span);
         return atomic_load(&request->is_done) ? CLIQ_OK : CLIQ_PENDING;
     }
-    while (span == CQ_NEVER && !atomic_load(&request->is_done) &&
-           cq_worker_help(&request->comm->collectives)) {
-    }
+    if (span == CQ_NEVER)
+        cq_worker_help(&request->comm->collectives, &request->is_done);
     if (span == 0)
         sched_yield(); /* a loop of tests may share its processor with the background thread */
     return cq_wait(&some_request_is_done, &patience, span, find_done, &(struct request_set){&request, 1});

@@ -51,11 +51,11 @@ void cq_worker_post(struct cq_worker *worker, struct cq_task *task) {
     pthread_cond_broadcast(&worker->changed);
 }
 
-bool cq_worker_help(struct cq_worker *worker) {
+void cq_worker_help(struct cq_worker *worker, const atomic_bool *is_done) {
     pthread_mutex_lock(&worker->lock);
-    const bool ran = run_next(worker);
+    while (!atomic_load(is_done) && run_next(worker)) { /* tested under the lock, so no later task is begun */
+    }
     pthread_mutex_unlock(&worker->lock);
-    return ran;
 }
 
 void cq_worker_drain(struct cq_worker *worker) {

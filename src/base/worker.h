@@ -27,8 +27,9 @@ struct cq_worker {
 cliq_status cq_worker_start(struct cq_worker *worker, const char *name);
 /* After a successful start. */
 void cq_worker_post(struct cq_worker *worker, struct cq_task *task);
-/* Runs the next task on the calling thread, which saves waking the worker's. False if none is free to run. */
-bool cq_worker_help(struct cq_worker *worker);
+/* Runs tasks on the calling thread, which saves waking the worker's, until `*is_done` or none is free to run.
+ */
+void cq_worker_help(struct cq_worker *worker, const atomic_bool *is_done);
 /* Helps until no task is left. */
 void cq_worker_drain(struct cq_worker *worker);
 /* Lets the queued tasks run, then ends the thread. */

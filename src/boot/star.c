@@ -154,7 +154,8 @@ static cliq_status check_newcomer(const struct round *round, const struct report
     if (hello->version != CQ_PROTOCOL_VERSION)
         return CQ_FAIL(CLIQ_ERR_MISMATCH, "rank 0 speaks protocol version %u, but another rank version %u",
                        CQ_PROTOCOL_VERSION, hello->version);
-    if (hello->size != seat->size || hello->rank < 0 || hello->rank >= seat->size)
+    if (hello->size != seat->size || hello->rank < 0 || hello->rank >= seat->size ||
+        hello->rank >= CQ_MAX_RANKS)
         return CQ_FAIL(CLIQ_ERR_MISMATCH, "size is %d on rank 0 but %d on rank %d", seat->size, hello->size,
                        hello->rank);
     if (round->heard & cq_rank_bit(hello->rank))

@@ -131,6 +131,9 @@ static cliq_status enqueue(struct cq_streams *streams, const struct cq_call *cal
 cliq_status cq_streams_enqueue(struct cq_streams *streams, const struct cq_call *call, void *stream) {
     CQ_TRY(check_support(streams, call));
     CQ_TRY(cq_streams_check(streams));
+    if (cq_is_gone(streams->group,
+                   streams->group->rank)) /* from a callback, after the streams have drained */
+        return CQ_FAIL(CLIQ_ERR_CANCELLED, "the communicator is being freed");
     struct cq_visit visit;
     CQ_TRY(cq_gpu_enter(streams->gpu, &visit));
     const cliq_status status = enqueue(streams, call, stream);

@@ -28,7 +28,8 @@ struct cq_streams {
     void *own_stream; /* for calls that block */
 
     struct cq_chore watchdog;
-    uint64_t waiting_since; /* the watchdog's own */
+    uint64_t waiting_since;  /* the watchdog's own */
+    uint64_t complete_until; /* when it last saw no rank both gone and missing */
     uint64_t draining_until;
 };
 

@@ -7,7 +7,7 @@
  * The kernel empties rank 0's gate, and voids the tickets. Invariant: a gate is full exactly while its rank's
  * stream waits in a call, and a ticket is valid for one kernel only. No word counts calls, so graphs can be
  * replayed. After a fault, keepers store FAULTED, which ends both kinds of wait; a kernel that is let through
- * in that way lacks a ticket, and does nothing. */
+ * in that way does nothing unless it has every rank's ticket. */
 #include "boot/fault.h"
 #include "coll/gpu.h"
 
@@ -80,10 +80,11 @@ bool cq_delegated_open_gates(const struct cq_streams *streams) {
 
 /* The rank whose absence dooms this rank's wait, or CQ_NOBODY. A rank that went after it had filled its gate
  * has done its part, unless it is rank 0. */
-static int find_deserter(const struct cq_group *group, cq_ranks gone, cq_ranks missing, uint64_t waited) {
+static int find_deserter(const struct cq_group *group, cq_ranks gone, cq_ranks missing,
+                         bool is_past_release) {
     const cq_ranks own = cq_rank_bit(group->rank);
     cq_ranks deserters = gone & (cq_rank_bit(0) | own);
-    if (group->rank == 0 || waited >= RELEASE_TIME)
+    if (group->rank == 0 || is_past_release)
         deserters |= gone & missing;
     if (deserters & ~own)
         deserters &= ~own;
@@ -106,14 +107,16 @@ uint64_t cq_delegated_watch(struct cq_streams *streams) {
         return gone ? CQ_MILLISECOND : CQ_NEVER;
     if (!(own & SEEN)) {
         atomic_compare_exchange_strong(gate(streams, group->rank), &own, own | SEEN);
-        streams->waiting_since = now;
+        streams->waiting_since = streams->complete_until = now;
         return gone ? 100 * CQ_MICROSECOND : CQ_NEVER;
     }
 
     const struct cq_phrase call =
         cq_stream_call_phrase(cq_bits(own, COUNT_SHIFT, COUNT_BITS), cq_bits(own, WHAT_SHIFT, CQ_ROOT_SHIFT));
     const uint64_t waited = now - streams->waiting_since;
-    const int deserter = find_deserter(group, gone, missing, waited);
+    if (!(gone & missing))
+        streams->complete_until = now;
+    const int deserter = find_deserter(group, gone, missing, now - streams->complete_until >= RELEASE_TIME);
     if (deserter != CQ_NOBODY)
         cq_raise_gone(group, deserter, call.text);
     else if (waited >= group->seat.timeout)

@@ -10,6 +10,8 @@
 /* How long a rank that frees its communicator lets its queued calls run before it withdraws from them. */
 #define DRAIN_GRACE (50 * CQ_MILLISECOND)
 
+enum { COMMUNICATORS_AT_ONCE = 4 };
+
 struct gpu_row {
     unsigned char uuid[16];
     uint64_t context_id;
@@ -30,8 +32,11 @@ static void choose_plan(struct cq_streams *streams, const struct gpu_row *rows) 
             on_gpu += memcmp(rows[rank].uuid, rows[other].uuid, sizeof rows->uuid) == 0;
             in_context += rows[rank].context_id == rows[other].context_id;
         }
+        /* Links between GPUs are filled by few blocks, which leaves room for other communicators' kernels. If
+         * two of those each filled one GPU, they would wait for each other. */
+        const size_t shares = on_gpu < size ? COMMUNICATORS_AT_ONCE : 1;
         const size_t resident =
-            (size_t)rows[rank].multiprocessors * CQ_RESIDENT_BLOCKS / cq_max((size_t)on_gpu, 1);
+            (size_t)rows[rank].multiprocessors * CQ_RESIDENT_BLOCKS / cq_max((size_t)on_gpu * shares, 1);
         streams->is_delegated |= on_gpu > in_context || resident == 0;
         streams->most_blocks = (unsigned)cq_min(streams->most_blocks, resident);
         streams->granularity = cq_max(streams->granularity, rows[rank].granularity);

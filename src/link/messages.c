@@ -168,6 +168,8 @@ CQ_INLINE bool advance(struct cq_messages *messages, const struct cq_transfer *g
     if (CQ_LIKELY(!cq_fault(messages->group))) {
         if (cq_protocol_move(messages, goal))
             return true;
+        if (goal && goal->status != CLIQ_PENDING) /* done by another thread, so nothing has been read */
+            return false;
         /* What a rank wrote just before it went is looked for once more. */
         *absence = take_absence(messages->group);
         if (absence->gone && cq_protocol_move(messages, goal))
@@ -288,6 +290,8 @@ void cq_transfer_cancel(struct cq_messages *messages, struct cq_transfer *transf
     pthread_mutex_lock(&messages->lock);
     if (transfer->status == CLIQ_PENDING) {
         cq_protocol_cancel(messages, transfer);
+        if (!messages->posted.first)
+            messages->deserted_since = 0;
         cq_bell_ring(own_bell(messages));
     }
     pthread_mutex_unlock(&messages->lock);
