@@ -1,5 +1,10 @@
 /* Every collective on host memory. */
+#include <errno.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <stdlib.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 
 #include "support/program.h"
 #include "support/ranks.h"
@@ -25,6 +30,54 @@ TEST(random_programs_in_small_chunks) {
     for (int size = 2; size <= 4; size++)
         RUN(size, follow_program, .data = &(struct program){20 + (uint64_t)size, 400, 40 * KIB});
     RUN(64, follow_program, .data = &(struct program){30, 40, 300});
+}
+
+/* ---- Large blocks, which ranks read from each other's memory where the system allows it ---- */
+
+static void forbid_reading(uint32_t action) {
+    struct sock_filter rules[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, action),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
+    CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){COUNT_OF(rules), rules}) == 0);
+}
+
+static void kill_rank_1_for_reading(struct rank *self) {
+    if (self->rank == 1)
+        forbid_reading(SECCOMP_RET_KILL_PROCESS);
+}
+
+static void move_large_blocks(struct rank *self) {
+    enum { COUNT = 300001 };
+    const size_t size = (size_t)self->size;
+    const size_t counts[] = {COUNT, COUNT, COUNT};
+    int32_t *in = allocate(2 * size * COUNT * sizeof *in);
+    if (self->data && self->rank == 1) /* only after set-up has found that it works */
+        forbid_reading(SECCOMP_RET_ERRNO | EPERM);
+    for (int32_t way = 0; way < 4; way++) {
+        int32_t *out = way == 0 && self->rank == 1 ? in : in + size * COUNT;
+        for (size_t i = 0; i < size * COUNT; i++)
+            in[i] = (int32_t)i * 16 + self->rank * 4 + way;
+        if (way < 2)
+            OK(cliq_alltoall(self->comm, in, out, COUNT, CLIQ_I32, CLIQ_NOW));
+        else if (way == 2)
+            OK(cliq_alltoallv(self->comm, in, counts, NULL, out, counts, NULL, CLIQ_I32, CLIQ_NOW));
+        else
+            OK(cliq_scatter(self->comm, in, out, COUNT, CLIQ_I32, 0, CLIQ_NOW));
+        for (int32_t i = 0; i < (way == 3 ? 1 : self->size) * COUNT; i++)
+            CHECK(out[i] == (self->rank * COUNT + i % COUNT) * 16 + i / COUNT * 4 + way);
+    }
+    free(in);
+}
+
+TEST(large_blocks_arrive_whether_or_not_ranks_may_read_each_other) {
+    RUN(2, move_large_blocks);
+    RUN(3, move_large_blocks);
+    RUN(3, move_large_blocks, .before = kill_rank_1_for_reading);
+    RUN(3, move_large_blocks, .data = &(int){1});
 }
 
 /* ---- Counts past 2^31. Untouched input pages cost no memory, so only marks at each end and in between are

@@ -80,6 +80,15 @@ cliq_status cq_gather_small(struct cq_group *group, const void *own, size_t byte
     return CLIQ_OK;
 }
 
+cliq_status cq_all_say(struct cq_group *group, bool own, bool *all) {
+    cq_own_slot(group)->packet.words[0] = own;
+    CQ_TRY(cq_meet_last(group));
+    *all = own;
+    for (int rank = 0; rank < group->size; rank++)
+        *all = *all && (rank == group->rank || cq_peer_slot(group, rank)->packet.words[0]);
+    return CLIQ_OK;
+}
+
 cliq_status cq_agree(struct cq_group *group, cliq_status own) {
     const uint64_t parity = (group->step + 1) & 1;
     if (own != CLIQ_OK)

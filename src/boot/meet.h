@@ -76,3 +76,6 @@ cliq_status cq_agree(struct cq_group *group, cliq_status own);
 
 /* A meeting at which each rank gives `bytes` (at most CQ_PACKET_BYTES), and gets all ranks' in `all`. */
 cliq_status cq_gather_small(struct cq_group *group, const void *own, size_t bytes, void *all);
+
+/* A meeting that tells whether `own` is true on every rank. It ends as cq_meet_last does. */
+cliq_status cq_all_say(struct cq_group *group, bool own, bool *all);

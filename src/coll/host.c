@@ -29,11 +29,15 @@ cliq_status cq_host_create(struct cq_host *host, struct cq_mailbox *mailbox, cli
     choose_limits(host);
     CQ_TRY(cq_region_create_host(&host->stage, mailbox, 2 * host->tray_bytes, own));
     cq_close(&host->stage.fd);
+    CQ_TRY(cq_remote_probe(&host->remote, group));
+    host->single_copy_from = host->remote.is_usable ? 256 * CQ_KIB : SIZE_MAX;
     cq_log(settings, group->rank,
            "host: %s; packets to %d bytes, one-shot to %zu, then two-shot in chunks of %zu; zero-copy in "
            "windows from %zu; results bypass the cache from %zu; waits %s",
            host->set->name, CQ_PACKET_BYTES, host->one_shot_most, host->tray_bytes, host->zero_copy_from,
            host->stream_from, group->spins ? "spin first" : "do not spin");
+    cq_log(settings, group->rank, "host: scatter and all-to-all %s use process_vm_readv for large blocks",
+           host->remote.is_usable ? "can" : "cannot");
     return CLIQ_OK;
 }
 

@@ -3,6 +3,7 @@
 
 #include "boot/meet.h"
 #include "coll/call.h"
+#include "memory/remote.h"
 #include "reduce/reduce.h"
 
 /* The limits come from rank 0's caches and from settings that all share, so all ranks select alike. */
@@ -13,9 +14,11 @@ struct cq_host {
     uint64_t trays_passed; /* meetings that have used trays */
     size_t tray_bytes;     /* what a rank can stage for one meeting */
     bool is_crowded;
-    size_t one_shot_most;  /* up to here every rank reduces all of the message */
-    size_t zero_copy_from; /* from here, buffers in windows are used where they lie */
-    size_t stream_from;    /* from here, results bypass the cache */
+    struct cq_remote remote;
+    size_t single_copy_from; /* from here, blocks may be read where they lie; or SIZE_MAX */
+    size_t one_shot_most;    /* up to here every rank reduces all of the message */
+    size_t zero_copy_from;   /* from here, buffers in windows are used where they lie */
+    size_t stream_from;      /* from here, results bypass the cache */
 };
 
 /* A step of set-up; takes this rank's status so far and returns a shared verdict. */

@@ -122,6 +122,43 @@ static cliq_status check_counts(const struct cq_host *host, const struct cq_call
     return CLIQ_OK;
 }
 
+/* ---- With one copy: receivers read the senders' own buffers ---- */
+
+/* The kernel's copy is slower than two through the cache, and pays only where it spreads one rank's work over
+ * several, or where the trays have outgrown the cache. */
+CQ_INLINE bool is_worth_pulling(const struct cq_host *host, const struct route *route) {
+    return route->has_lanes && route->longest >= host->single_copy_from &&
+           (route->is_one_way || host->group->size > 2);
+}
+
+/* Moves what is left from byte `at`. If `*is_done` comes out false, on all ranks, the sources are still
+ * whole. */
+static cliq_status pull(struct cq_host *host, const struct cq_call *call, const struct route *route,
+                        size_t at, bool *is_done) {
+    struct cq_group *group = host->group;
+    const char **sources = (const char **)cq_own_tray(host);
+    for (int rank = 0; rank < group->size; rank++)
+        sources[rank] = piece_of(&route->send, rank, at, SIZE_MAX).address;
+    const bool overwrites_sources = !route->is_one_way && call->in == call->out;
+    CQ_TRY(cq_all_say(group, !overwrites_sources, is_done));
+    host->trays_passed++;
+    if (!*is_done)
+        return CLIQ_OK;
+
+    bool has_read = true;
+    for (int distance = 0; has_read && distance < group->size; distance++) {
+        const int rank = (group->rank + distance) % group->size;
+        const struct piece to = piece_of(&route->receive, rank, at, SIZE_MAX);
+        if (distance == 0)
+            deliver(host, to, piece_of(&route->send, rank, at, SIZE_MAX).address,
+                    to.bytes >= host->stream_from);
+        else
+            has_read = cq_remote_read(&host->remote, rank, to.address,
+                                      ((const char *const *)cq_peer_tray(host, rank))[group->rank], to.bytes);
+    }
+    return cq_all_say(group, has_read, is_done);
+}
+
 /* ---- The loop ---- */
 
 CQ_INLINE cliq_status carry(struct cq_host *host, const struct cq_call *call, struct route route) {
@@ -146,10 +183,13 @@ CQ_INLINE cliq_status carry(struct cq_host *host, const struct cq_call *call, st
         CQ_TRY(check_counts(host, call, &route));
         collect(host, &route, skip, 0, at);
     }
+    bool is_done = false;
+    if (is_worth_pulling(host, &route) && route.longest > at)
+        CQ_TRY(pull(host, call, &route, at, &is_done));
     size_t lane = cq_min(cq_lane_bytes(host->tray_bytes, parties), cq_round_up(route.longest, CQ_LINE));
     if (route.is_one_way)
         lane = cq_pipelined_piece(host, route.longest, lane);
-    for (; at < route.longest; at += lane) {
+    for (; !is_done && at < route.longest; at += lane) {
         stage(host, &route, cq_own_tray(host), at, lane);
         CQ_TRY(cq_meet(group));
         host->trays_passed++;
