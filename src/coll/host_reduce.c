@@ -244,6 +244,8 @@ CQ_INLINE cliq_status run(struct cq_host *host, const struct cq_call *call,
     job.expected = NULL;
     job.expected_bytes = 0;
     job.reduction = (struct cq_reduction){job.in, job.out, job.scale, .ins = host->group->size};
+    /* Conversions fill the processor's window with work, which leaves it too few loads in flight. */
+    job.reduction.prefetch = call->type >= CLIQ_F8E4M3 && call->type <= CLIQ_BF16 && call->bytes > CQ_LINE;
 
     const cq_float_mode callers = cq_ieee_begin();
     const cliq_status status = select(&job);

@@ -12,7 +12,7 @@ struct cq_reduction {
     int ins;
     int outs;
     int streamed;  /* this many leading outs are too large to be worth caching */
-    bool prefetch; /* the outs lie in other cores' caches, which the processor does not foresee */
+    bool prefetch; /* the processor will not by itself ask early enough for other cores' lines */
 };
 
 /* Reduces elements `begin` to `end`. */
