@@ -166,12 +166,16 @@ static double time_batch(const struct rig *rig, const struct scenario *scenario,
     queue_calls(rig, scenario, is_peer, bytes, 0, 1);
     if (graph)
         gpu->launch_graph(graph, rig->stream);
-    gpu->start_timer(rig->stream);
+    /* Rank 0's stream spans all the work. Another's timer would add two context switches on a shared GPU. */
+    const bool keeps_time = rig->rank == 0;
+    if (keeps_time)
+        gpu->start_timer(rig->stream);
     if (graph)
         gpu->launch_graph(graph, rig->stream);
     else
         queue_calls(rig, scenario, is_peer, bytes, 1, calls + 1);
-    const double time = gpu->stop_timer(rig->stream) / (double)calls;
+    const double time = keeps_time ? gpu->stop_timer(rig->stream) / (double)calls : 0;
+    gpu->synchronize(rig->stream);
     must(cliq_comm_status(comm, NULL));
     must(cliq_barrier(comm, CLIQ_NOW));
 
