@@ -368,24 +368,35 @@ typedef struct cliq_win cliq_win;
 
 typedef enum cliq_space { CLIQ_HOST = 0, CLIQ_DEVICE = 1 } cliq_space;
 
+/* Flags of a device window, the same on every rank. */
+#define CLIQ_WIN_NO_MULTICAST 1U /* a switch has few multicast objects; this window needs none */
+#define CLIQ_WIN_NVSHMEM 2U      /* take the memory from NVSHMEM's symmetric heap */
+
 typedef struct cliq_win_options {
     size_t size;
-    uint64_t flags; /* 0 */
+    uint64_t flags;
 } cliq_win_options;
 
 /* The allocation behind one rank's part. The window owns it: duplicate what must outlive the window. */
 typedef struct cliq_win_handle {
     int fd;              /* host: a memfd; device: -1 */
     size_t offset;       /* where the part starts in the allocation */
-    uint64_t allocation; /* device: a CUmemGenericAllocationHandle; host: 0 */
+    uint64_t allocation; /* device: a CUmemGenericAllocationHandle; 0 if there is none */
 } cliq_win_handle;
 
 /* Collective, with the same `bytes` and `space` on every rank. Gives each rank a zeroed part of at least
  * `bytes`. If it fails on one rank it fails on all, and the communicator stays usable. */
 cliq_status cliq_win_create(cliq_comm *comm, size_t bytes, cliq_space space, const cliq_win_options *options,
                             cliq_win **win);
-/* The start of that rank's part in the caller's address space; NULL if there is no such rank. */
+/* The start of that rank's part in the caller's address space; NULL if there is no such rank, or if this GPU
+ * cannot map that rank's memory. */
 void *cliq_win_ptr(const cliq_win *win, int rank);
+/* An address at which a kernel's multimem instructions act on all parts at once. NULL on every rank, or on
+ * none. */
+void *cliq_win_multicast(const cliq_win *win);
+/* CLIQ_OK if the communicator's device windows can get a multicast pointer. Otherwise CLIQ_ERR_UNSUPPORTED,
+ * and cliq_last_error() says why not, or why the latest window that tried got none. */
+cliq_status cliq_multicast_support(cliq_comm *comm);
 /* The size of each part: the size asked for, rounded up to whole pages. */
 size_t cliq_win_size(const cliq_win *win);
 cliq_status cliq_win_get_handle(const cliq_win *win, int rank, cliq_win_handle *handle);

@@ -1,5 +1,6 @@
 file(GLOB sources CONFIGURE_DEPENDS base/*.c boot/*.c boot/launchers/*.c memory/*.c link/*.c coll/*.c api/*.c)
-add_library(cliq_objects OBJECT ${sources} reduce/types.c reduce/portable.c reduce/reduce.c device/gpu.c)
+add_library(cliq_objects OBJECT ${sources} reduce/types.c reduce/portable.c reduce/reduce.c device/gpu.c
+            device/driver.c)
 target_include_directories(cliq_objects PRIVATE . ${PROJECT_SOURCE_DIR}/include)
 target_compile_options(cliq_objects PRIVATE -fno-semantic-interposition -fno-plt)
 
@@ -19,7 +20,7 @@ if(CLIQ_HAS_CUDA)
     OUTPUT ${image}
     COMMAND ${CMAKE_CUDA_COMPILER} -fatbin -std=c++17 -fmad=false --threads=0 ${cliq_cuda_flags}
             -I${CMAKE_CURRENT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include -o ${image}
-            ${CMAKE_CURRENT_SOURCE_DIR}/device/kernels/allreduce.cu
+            ${CMAKE_CURRENT_SOURCE_DIR}/device/kernels/kernels.cu
     DEPENDS ${kernel_sources} ${PROJECT_SOURCE_DIR}/include/cliq.h
     COMMENT "Compiling the GPU kernels")
   target_sources(cliq_objects PRIVATE device/cuda.c device/cuda_image.c)

@@ -31,6 +31,10 @@ cliq_status cq_fail_no_streams(const cliq_comm *comm) {
     return CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "the communicator cannot use a GPU: %s", comm->why_no_streams);
 }
 
+bool cq_device_calls_are_idle(const cliq_comm *comm) {
+    return !comm->has_streams || cq_streams_are_idle(&comm->streams);
+}
+
 /* A GPU that the options name must work. One that merely was current may fail, which leaves all ranks with
  * host memory alone. */
 static cliq_status set_up_gpu(cliq_comm *comm, int choice, const cliq_comm *parent) {
@@ -49,7 +53,9 @@ static cliq_status set_up_gpu(cliq_comm *comm, int choice, const cliq_comm *pare
 
     cliq_status verdict = cq_agree(group, own);
     if (verdict == CLIQ_OK) {
-        verdict = cq_streams_create(&comm->streams, &comm->mailbox, comm->gpu);
+        verdict = cq_reach_create(&comm->reach, &comm->mailbox, comm->gpu);
+        if (verdict == CLIQ_OK && (verdict = cq_streams_create(&comm->streams, &comm->reach)) != CLIQ_OK)
+            cq_reach_destroy(&comm->reach);
         fatal = is_named ? verdict : CLIQ_OK;
     }
     comm->has_streams = verdict == CLIQ_OK;
@@ -102,8 +108,10 @@ static void close_comm(cliq_comm *comm) {
     cq_host_destroy(&comm->host);
 
     pthread_mutex_lock(&comm->lock);
-    if (comm->has_streams)
+    if (comm->has_streams) {
         cq_streams_destroy(&comm->streams);
+        cq_reach_destroy(&comm->reach);
+    }
     comm->has_streams = false;
     cq_reap_windows(comm);
     pthread_mutex_unlock(&comm->lock);

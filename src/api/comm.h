@@ -20,6 +20,7 @@ struct cliq_comm {
 
     struct cq_gpu *gpu; /* this rank's, or NULL */
     bool has_streams;   /* all ranks have a GPU, and these can work together; else see why_no_streams */
+    struct cq_reach reach;
     struct cq_streams streams;
     char why_no_streams[CQ_MESSAGE_MAX];
 
@@ -41,6 +42,8 @@ cliq_status cq_comm_create(const struct cq_seat *seat, const cliq_options *optio
 cliq_status cq_read_comm_options(const cliq_options *given, cliq_options *options);
 void cq_default_forget(cliq_comm *comm);
 void cq_comm_release(cliq_comm *comm);
+/* Whether every call on device memory that was made outside a graph has finished. */
+bool cq_device_calls_are_idle(const cliq_comm *comm);
 /* Unmaps the retired windows that nothing needs any more. Called under the lock. */
 void cq_reap_windows(cliq_comm *comm);
 
@@ -75,7 +78,11 @@ static inline cliq_status cq_check_seconds(double seconds) {
 
 /* A communicator without a GPU does not ask. */
 CQ_INLINE bool cq_is_on_gpu(const cliq_comm *comm, const void *address) {
-    return comm->gpu && address && comm->gpu->driver->is_device_memory(address);
+    struct cq_pointer_facts facts;
+    if (!comm->gpu || !address)
+        return false;
+    comm->gpu->driver->describe_pointer(address, &facts);
+    return facts.kind == CQ_DEVICE_MEMORY;
 }
 
 /* Copies a caller's option struct, which may be older or newer than this library's, to a zeroed `known`. */

@@ -15,7 +15,7 @@ static void destroy(cliq_win *win) {
 }
 
 void cq_reap_windows(cliq_comm *comm) {
-    if (!comm->retired || (comm->has_streams && !cq_streams_are_idle(&comm->streams)))
+    if (!comm->retired || !cq_device_calls_are_idle(comm))
         return;
     for (cliq_win **link = &comm->retired; *link;) {
         cliq_win *win = *link;
@@ -50,8 +50,7 @@ static cliq_status create_together(cliq_comm *comm, size_t bytes, cliq_space spa
                   cq_signature(space == CLIQ_HOST ? CQ_HOST_WINDOW : CQ_DEVICE_WINDOW, bytes, 0, 0));
     const cliq_status verdict = space == CLIQ_HOST
                                     ? cq_region_create_host(&region, &comm->mailbox, bytes, own)
-                                    : cq_region_create_device(&region, &comm->mailbox, comm->gpu, bytes,
-                                                              comm->streams.granularity, own);
+                                    : cq_region_create_device(&region, &comm->reach, bytes, CQ_FOR_DATA, own);
     if (verdict != CLIQ_OK || own != CLIQ_OK) {
         if (win)
             destroy(win);

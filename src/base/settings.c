@@ -26,6 +26,14 @@ const struct cq_setting_rule cq_setting_rules[CQ_SETTING_COUNT] = {
     [CQ_SET_GPU_ONE_SHOT] = {"CLIQ_GPU_ONE_SHOT", .most = 256 * CQ_KIB, .form = CQ_BYTES, .must_agree = true,
                              .help = "The largest message for the one-shot kernel; by default, from the "
                                      "number of ranks"},
+    [CQ_SET_GPU_BLOCKS] = {"CLIQ_GPU_BLOCKS", .least = 1, .most = 512, .form = CQ_NUMBER, .must_agree = true,
+                           .help = "The most blocks of a kernel; by default, from the GPU's architecture"},
+    [CQ_SET_GPU_STAGING] =
+        {"CLIQ_GPU_STAGING", "auto", "auto,always,host", .form = CQ_CHOICE, .must_agree = true,
+         .help = "When device buffers are copied instead of being mapped by peers, and where to"},
+    [CQ_SET_MULTICAST] =
+        {"CLIQ_MULTICAST", "on", "off,on,reduce", .form = CQ_CHOICE, .must_agree = true,
+         .help = "Whether windows get NVLS multicast, and whether the switch may add, in its own order"},
     [CQ_SET_RANK] = {"CLIQ_RANK", .most = INT32_MAX, .form = CQ_NUMBER,
                      .help = "Set by `cliq run`: this process's rank"},
     [CQ_SET_SIZE] = {"CLIQ_SIZE", .least = 1, .most = INT32_MAX, .form = CQ_NUMBER,

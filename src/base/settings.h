@@ -11,13 +11,18 @@ enum cq_setting {
     CQ_SET_SIMD,
     CQ_SET_CHUNK,
     CQ_SET_GPU_ONE_SHOT,
+    CQ_SET_GPU_BLOCKS,
+    CQ_SET_GPU_STAGING,
+    CQ_SET_MULTICAST,
     CQ_SET_RANK,
     CQ_SET_SIZE,
     CQ_SET_JOB,
     CQ_SETTING_COUNT
 };
 
-/* The values of CLIQ_SIMD, and the bits of CLIQ_LINKS, in the order of their choices in the table. */
+/* The values of choices, and the bits of CLIQ_LINKS, in the order that the table gives them. */
+enum { CQ_STAGE_IF_NEEDED, CQ_STAGE_ALWAYS, CQ_STAGE_ON_HOST };
+enum { CQ_MULTICAST_OFF, CQ_MULTICAST_ON, CQ_MULTICAST_REDUCES };
 enum cq_simd { CQ_SIMD_AUTO, CQ_SIMD_PORTABLE, CQ_SIMD_AVX2, CQ_SIMD_AVX512, CQ_SIMD_NEON };
 enum { CQ_LINK_SHM = 1, CQ_LINK_TCP = 2, CQ_LINK_VERBS = 4 };
 

@@ -14,7 +14,7 @@ struct cq_keeper {
     pthread_t thread;
     _Atomic uint32_t state;
     int start_error;
-    _Atomic(const struct cq_chore *) chore;
+    _Atomic(const struct cq_chore *) chores;
     _Atomic(_Atomic uint32_t *) watched; /* the life on which it sleeps */
     _Atomic uint32_t laps;
 
@@ -61,8 +61,9 @@ static void *keep(void *argument) {
         if (dead > announced)
             cq_group_rouse(group);
         announced = dead;
-        const struct cq_chore *chore = atomic_load(&keeper->chore);
-        const uint64_t rest = chore ? chore->run(chore->context) : CQ_NEVER;
+        uint64_t rest = CQ_NEVER;
+        for (const struct cq_chore *chore = atomic_load(&keeper->chores); chore; chore = chore->next)
+            rest = cq_min(rest, chore->run(chore->context));
         cq_futex_wait(life, value, rest);
         atomic_fetch_add(&keeper->laps, 1);
     }
@@ -98,8 +99,10 @@ cliq_status cq_keeper_start(struct cq_group *group) {
     return status;
 }
 
-void cq_keeper_assign(struct cq_group *group, const struct cq_chore *chore) {
-    atomic_store(&group->keeper->chore, chore);
+void cq_keeper_assign(struct cq_group *group, struct cq_chore *chore) {
+    chore->next = atomic_load(&group->keeper->chores);
+    while (!atomic_compare_exchange_weak(&group->keeper->chores, &chore->next, chore)) {
+    }
     nudge(group->keeper);
 }
 

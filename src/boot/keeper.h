@@ -11,10 +11,11 @@
 struct cq_chore {
     uint64_t (*run)(void *context);
     void *context;
+    const struct cq_chore *next; /* the keeper's own */
 };
 
 /* Returns once the rank counts as alive. */
 cliq_status cq_keeper_start(struct cq_group *group);
-/* The chore must stay valid until the keeper has stopped. */
-void cq_keeper_assign(struct cq_group *group, const struct cq_chore *chore);
+/* Adds a chore, which must stay valid until the keeper has stopped. */
+void cq_keeper_assign(struct cq_group *group, struct cq_chore *chore);
 void cq_keeper_stop(struct cq_group *group);

@@ -35,7 +35,7 @@ struct cq_streams {
 
 /* A step of set-up, for communicators in which every rank has a GPU. Returns a shared verdict; after an error
  * there is nothing to destroy. */
-cliq_status cq_streams_create(struct cq_streams *streams, struct cq_mailbox *mailbox, struct cq_gpu *gpu);
+cliq_status cq_streams_create(struct cq_streams *streams, const struct cq_reach *reach);
 /* Leaves the group, and returns once nothing that this rank queued can touch the communicator's memory. */
 void cq_streams_drain(struct cq_streams *streams);
 /* After the keeper has stopped. */

@@ -81,7 +81,8 @@ static cliq_status make_local_parts(struct cq_streams *streams, int board_fd, si
     return status;
 }
 
-static cliq_status make_parts(struct cq_streams *streams, struct cq_mailbox *mailbox) {
+static cliq_status make_parts(struct cq_streams *streams, const struct cq_reach *reach) {
+    struct cq_mailbox *mailbox = reach->mailbox;
     const size_t board_bytes = cq_round_up(offsetof(struct cq_stream_board, member) +
                                                (size_t)streams->group->size * sizeof(struct cq_stream_member),
                                            cq_page_bytes());
@@ -92,13 +93,13 @@ static cliq_status make_parts(struct cq_streams *streams, struct cq_mailbox *mai
         own = make_local_parts(streams, board_fd, board_bytes);
     cq_close(&board_fd);
     CQ_TRY(verdict);
-    return cq_region_create_device(&streams->control, mailbox, streams->gpu,
-                                   lay_out_control(streams, &streams->launch.layout), streams->granularity,
-                                   own);
+    return cq_region_create_device(&streams->control, reach,
+                                   lay_out_control(streams, &streams->launch.layout), CQ_FOR_FLAGS, own);
 }
 
-cliq_status cq_streams_create(struct cq_streams *streams, struct cq_mailbox *mailbox, struct cq_gpu *gpu) {
-    struct cq_group *group = mailbox->group;
+cliq_status cq_streams_create(struct cq_streams *streams, const struct cq_reach *reach) {
+    struct cq_group *group = reach->mailbox->group;
+    struct cq_gpu *gpu = reach->gpu;
     *streams = (struct cq_streams){.group = group,
                                    .gpu = gpu,
                                    .control = CQ_NO_REGION,
@@ -113,7 +114,7 @@ cliq_status cq_streams_create(struct cq_streams *streams, struct cq_mailbox *mai
     CQ_TRY(cq_gather_small(group, &own, sizeof own, rows));
     choose_plan(streams, rows);
 
-    const cliq_status verdict = make_parts(streams, mailbox);
+    const cliq_status verdict = make_parts(streams, reach);
     if (verdict != CLIQ_OK) {
         cq_streams_destroy(streams);
         return verdict;

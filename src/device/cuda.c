@@ -24,7 +24,9 @@
     X(cuModuleLoadData) X(cuModuleGetFunction) X(cuModuleUnload) X(cuLaunchKernel) X(cuStreamCreate)         \
     X(cuStreamDestroy) X(cuStreamSynchronize) X(cuStreamGetCtx) X(cuStreamGetId) X(cuStreamGetCaptureInfo)   \
     X(cuStreamBatchMemOp) X(cuStreamWaitEvent) X(cuEventCreate) X(cuEventDestroy) X(cuEventRecordWithFlags)  \
-    X(cuEventQuery) X(cuUserObjectCreate) X(cuUserObjectRelease) X(cuGraphRetainUserObject)
+    X(cuEventQuery) X(cuUserObjectCreate) X(cuUserObjectRelease) X(cuGraphRetainUserObject)               \
+    X(cuMemGetAddressRange) X(cuMemRetainAllocationHandle) X(cuIpcGetMemHandle) X(cuIpcOpenMemHandle)        \
+    X(cuIpcCloseMemHandle) X(cuCtxEnablePeerAccess) X(cuMemcpyAsync) X(cuMemAlloc) X(cuMemFree)
 // clang-format on
 
 /* cuda.h maps each name to its versioned symbol, so the pointer's type and the symbol always match. */
@@ -113,6 +115,8 @@ static void restore_capture(int mode) {
 static cliq_status describe(struct cq_gpu_facts *facts) {
     CUdevice device;
     int can_share;
+    int major;
+    int minor;
     CQ_TRY(CALL(cuCtxGetDevice, &device));
     CQ_TRY(CALL(cuDeviceGetUuid, (CUuuid *)facts->uuid, device));
     CQ_TRY(CALL(cuDeviceGetName, facts->name, sizeof facts->name, device));
@@ -120,8 +124,10 @@ static cliq_status describe(struct cq_gpu_facts *facts) {
                 device));
     CQ_TRY(CALL(cuDeviceGetAttribute, &can_share,
                 CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, device));
-    if (!can_share)
-        return CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "the %s cannot export memory as a descriptor", facts->name);
+    CQ_TRY(CALL(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device));
+    CQ_TRY(CALL(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device));
+    facts->architecture = 10 * major + minor;
+    facts->has_vmm = can_share;
     facts->ordinal = device;
 
     uint64_t queues = 8;
@@ -204,14 +210,99 @@ static cliq_status zero(void *address, size_t bytes, void *stream) {
     return CALL(cuMemsetD32Async, device_pointer(address), 0, bytes / sizeof(uint32_t), stream);
 }
 
-static bool is_device_memory(const void *address) {
-    CUpointer_attribute asked[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED};
-    unsigned type = 0;
-    unsigned is_managed = 0; /* the processor can reach such memory too */
-    void *answers[] = {&type, &is_managed};
-    return cuda.cuPointerGetAttributes(CQ_COUNT_OF(asked), asked, answers, device_pointer(address)) ==
-               CUDA_SUCCESS &&
-           type == CU_MEMORYTYPE_DEVICE && !is_managed;
+static void describe_pointer(const void *address, struct cq_pointer_facts *facts) {
+    enum { TYPE, MANAGED, ORDINAL, ID, BASE, BYTES, IPC, HANDLES, POOL, ADDRESS, ASKED };
+    CUpointer_attribute asked[ASKED] = {
+        [TYPE] = CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        [MANAGED] = CU_POINTER_ATTRIBUTE_IS_MANAGED,
+        [ORDINAL] = CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+        [ID] = CU_POINTER_ATTRIBUTE_BUFFER_ID,
+        [BASE] = CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+        [BYTES] = CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+        [IPC] = CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+        [HANDLES] = CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES,
+        [POOL] = CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
+        [ADDRESS] = CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
+    };
+    uint64_t answer[ASKED] = {0}; /* narrower answers fill the low bytes */
+    void *answers[ASKED];
+    for (int i = 0; i < ASKED; i++)
+        answers[i] = &answer[i];
+    *facts = (struct cq_pointer_facts){CQ_UNKNOWN_MEMORY};
+    if (cuda.cuPointerGetAttributes(ASKED, asked, answers, device_pointer(address)) != CUDA_SUCCESS ||
+        !answer[TYPE])
+        return;
+
+    *facts = (struct cq_pointer_facts){.kind = CQ_DEVICE_MEMORY,
+                                       .ordinal = (int)answer[ORDINAL],
+                                       .buffer_id = answer[ID],
+                                       .base = plain_pointer(answer[BASE]),
+                                       .bytes = answer[BYTES],
+                                       .device_address = plain_pointer(answer[ADDRESS])};
+    if (answer[MANAGED])
+        facts->kind = CQ_MANAGED_MEMORY;
+    else if (answer[TYPE] == CU_MEMORYTYPE_HOST)
+        facts->kind = CQ_PINNED_MEMORY;
+    else if (answer[IPC])
+        facts->sharing = CQ_BY_IPC_HANDLE;
+    else if ((answer[HANDLES] & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) && !answer[POOL])
+        facts->sharing = CQ_BY_FD;
+}
+
+static cliq_status find_mapping(const void *address, void **base, size_t *bytes) {
+    CUdeviceptr start;
+    CQ_TRY(CALL(cuMemGetAddressRange, &start, bytes, device_pointer(address)));
+    *base = plain_pointer(start);
+    return CLIQ_OK;
+}
+
+static cliq_status export_mapping(void *base, int *fd) {
+    CUmemGenericAllocationHandle handle;
+    CQ_TRY(CALL(cuMemRetainAllocationHandle, &handle, base));
+    const cliq_status status = export_fd(handle, fd);
+    release(handle);
+    return status;
+}
+
+_Static_assert(sizeof(struct cq_ipc_handle) == sizeof(CUipcMemHandle), "the handles are copied whole");
+
+static cliq_status export_ipc(void *base, struct cq_ipc_handle *handle) {
+    return CALL(cuIpcGetMemHandle, (CUipcMemHandle *)handle, device_pointer(base));
+}
+
+static cliq_status open_ipc(const struct cq_ipc_handle *handle, void **address) {
+    CUipcMemHandle copy;
+    CUdeviceptr opened;
+    memcpy(&copy, handle, sizeof copy);
+    CQ_TRY(CALL(cuIpcOpenMemHandle, &opened, copy, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS));
+    *address = plain_pointer(opened);
+    return CLIQ_OK;
+}
+
+static void close_ipc(void *address) {
+    cuda.cuIpcCloseMemHandle(device_pointer(address));
+}
+
+static cliq_status enable_peer(void *context) {
+    const CUresult result = cuda.cuCtxEnablePeerAccess(context, 0);
+    return result == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED ? CLIQ_OK
+                                                            : check(result, "cuCtxEnablePeerAccess");
+}
+
+static cliq_status copy(void *to, const void *from, size_t bytes, void *stream) {
+    return CALL(cuMemcpyAsync, device_pointer(to), device_pointer(from), bytes, stream);
+}
+
+static cliq_status allocate_plain(size_t bytes, bool is_for_flags, void **address) {
+    (void)is_for_flags; /* all of an NVIDIA GPU's memory serves */
+    CUdeviceptr allocated;
+    CQ_TRY(CALL(cuMemAlloc, &allocated, bytes));
+    *address = plain_pointer(allocated);
+    return CLIQ_OK;
+}
+
+static void free_plain(void *address) {
+    cuda.cuMemFree(device_pointer(address));
 }
 
 static void unpin(void *address) {
@@ -367,7 +458,16 @@ static const struct cq_driver driver_table = {
     .map = map,
     .unmap = unmap,
     .zero = zero,
-    .is_device_memory = is_device_memory,
+    .describe_pointer = describe_pointer,
+    .find_mapping = find_mapping,
+    .export_mapping = export_mapping,
+    .export_ipc = export_ipc,
+    .open_ipc = open_ipc,
+    .close_ipc = close_ipc,
+    .enable_peer = enable_peer,
+    .copy = copy,
+    .allocate_plain = allocate_plain,
+    .free_plain = free_plain,
     .pin = pin,
     .unpin = unpin,
     .load_kernels = load_kernels,

@@ -9,6 +9,25 @@ struct cq_gpu_facts {
     int ordinal;
     int multiprocessors;
     int hardware_queues; /* streams of one context that can make progress independently */
+    int architecture;    /* 90 for sm_90; 0 for an AMD GPU */
+    bool has_vmm;        /* else `allocate` and its kin fail, and memory is shared by IPC handle */
+};
+
+enum cq_memory_kind { CQ_UNKNOWN_MEMORY, CQ_PINNED_MEMORY, CQ_MANAGED_MEMORY, CQ_DEVICE_MEMORY };
+enum cq_sharing { CQ_NOT_SHAREABLE, CQ_BY_IPC_HANDLE, CQ_BY_FD };
+
+struct cq_pointer_facts {
+    enum cq_memory_kind kind;
+    enum cq_sharing sharing;
+    int ordinal;
+    uint64_t buffer_id; /* never reused, unlike the address */
+    char *base;         /* the allocation; under VMM, the whole reservation, which may hold several */
+    size_t bytes;
+    char *device_address; /* differs from the address only for some pinned memory */
+};
+
+struct cq_ipc_handle {
+    unsigned char bytes[64];
 };
 
 enum cq_stream_op_kind {
@@ -57,7 +76,21 @@ struct cq_driver {
     cliq_status (*map)(int ordinal, void *address, size_t bytes, uint64_t allocation);
     void (*unmap)(void *address, size_t bytes);
     cliq_status (*zero)(void *address, size_t bytes, void *stream);
-    bool (*is_device_memory)(const void *address);
+
+    /* The program's own memory. Opening a handle works whatever the context's other threads are waiting for.
+     * Closing one waits for all of the context's work, and holds up other threads' launches meanwhile. */
+    void (*describe_pointer)(const void *address, struct cq_pointer_facts *facts); /* needs no context */
+    cliq_status (*find_mapping)(const void *address, void **base, size_t *bytes);
+    cliq_status (*export_mapping)(void *base, int *fd);
+    cliq_status (*export_ipc)(void *base, struct cq_ipc_handle *handle);
+    cliq_status (*open_ipc)(const struct cq_ipc_handle *handle, void **address);
+    void (*close_ipc)(void *address);
+    cliq_status (*enable_peer)(void *context); /* lets plain pointers of another context serve in this one */
+    cliq_status (*copy)(void *to, const void *from, size_t bytes, void *stream);
+
+    /* Memory that is shared by IPC handle. Freeing waits as closing does. */
+    cliq_status (*allocate_plain)(size_t bytes, bool is_for_flags, void **address);
+    void (*free_plain)(void *address);
 
     /* Host memory that the GPU can reach. Unpinning waits for all of the context's kernels. */
     cliq_status (*pin)(void *address, size_t bytes, void **device_address);
@@ -86,6 +119,9 @@ struct cq_driver {
     /* Calls `release` once the graph, its copies and their launches are all gone. */
     cliq_status (*tie_to_graph)(void *graph, void (*release)(void *), void *object);
 };
+
+/* The driver that the program has already loaded; NULL if there is none, unless it `must_load` one. */
+cliq_status cq_driver_find(bool must_load, const struct cq_driver **driver);
 
 /* Whether the program uses CUDA at all; cheap, and loads nothing. */
 bool cq_cuda_is_loaded(void);

@@ -97,12 +97,13 @@ static cliq_status find_or_create(const struct cq_driver *driver, void *context,
 
 cliq_status cq_gpu_open(int choice, struct cq_gpu **gpu) {
     *gpu = NULL;
-    if (choice == CLIQ_GPU_NONE || (choice == CLIQ_GPU_CURRENT && !cq_cuda_is_loaded()))
+    const struct cq_driver *driver = NULL;
+    if (choice != CLIQ_GPU_NONE)
+        CQ_TRY(cq_driver_find(choice != CLIQ_GPU_CURRENT, &driver));
+    if (!driver)
         return CLIQ_OK;
-    const struct cq_driver *driver;
     void *context;
     int ordinal = choice - CLIQ_GPU(0); /* -1 for the current context */
-    CQ_TRY(cq_cuda_load(&driver));
     CQ_TRY(ordinal < 0 ? driver->current_context(&context)
                        : driver->retain_primary_context(ordinal, &context));
     if (!context)

@@ -91,11 +91,15 @@ static cliq_status import_part(struct cq_region *region, int rank, int fd) {
     return map_part(region, rank);
 }
 
-cliq_status cq_region_create_device(struct cq_region *region, struct cq_mailbox *mailbox,
-                                    const struct cq_gpu *gpu, size_t part_bytes, size_t granularity,
-                                    cliq_status own) {
+cliq_status cq_region_create_device(struct cq_region *region, const struct cq_reach *reach, size_t part_bytes,
+                                    enum cq_region_use use, cliq_status own) {
+    (void)use;
+    struct cq_mailbox *mailbox = reach->mailbox;
+    const struct cq_gpu *gpu = reach->gpu;
+    const size_t granularity = reach->granularity;
     struct cq_group *group = mailbox->group;
     own = lay_out(region, group->size, part_bytes, granularity, own);
+    region->is_whole = true;
     region->gpu = gpu;
     struct cq_visit visit;
     if (own == CLIQ_OK)

@@ -1,8 +1,7 @@
 /* Memory with one zeroed part for each rank, all of it mapped by every rank, side by side. */
 #pragma once
 
-#include "boot/mailbox.h"
-#include "device/gpu.h"
+#include "memory/reach.h"
 
 struct cq_region {
     char *base;
@@ -12,18 +11,21 @@ struct cq_region {
     const struct cq_gpu *gpu; /* device memory: whose context maps it */
     cq_ranks held;            /* the parts whose `allocation` is valid */
     cq_ranks mapped;
+    bool is_whole;   /* on every rank, every part is mapped */
+    char *multicast; /* on every rank, or NULL on every rank */
     uint64_t allocation[CQ_MAX_RANKS];
 };
 
 #define CQ_NO_REGION ((struct cq_region){.fd = CQ_NO_FD})
 
+enum cq_region_use { CQ_FOR_FLAGS, CQ_FOR_DATA };
+
 /* Steps of a collective call. `own` is this rank's status so far; the result is a shared verdict. Parts are
- * rounded up to whole pages, or to `granularity`. */
+ * rounded up to whole pages, or to the GPUs' granularity. */
 cliq_status cq_region_create_host(struct cq_region *region, struct cq_mailbox *mailbox, size_t part_bytes,
                                   cliq_status own);
-cliq_status cq_region_create_device(struct cq_region *region, struct cq_mailbox *mailbox,
-                                    const struct cq_gpu *gpu, size_t part_bytes, size_t granularity,
-                                    cliq_status own);
+cliq_status cq_region_create_device(struct cq_region *region, const struct cq_reach *reach, size_t part_bytes,
+                                    enum cq_region_use use, cliq_status own);
 
 /* Has rank 0 make `bytes` of shared memory, and gives every rank its descriptor. Returns as
  * cq_mailbox_exchange does. */

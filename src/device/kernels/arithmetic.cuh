@@ -1,10 +1,9 @@
 /* The arithmetic of reduce/portable.c on the GPU, bit for bit. Built without fused multiply-add. */
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
 #include <string.h>
 
+#include "device/kernels/platform.cuh"
 #include "device/kernels/protocol.h"
 
 /* How a type is stored, how it accumulates, and the conversions between the two. */
@@ -53,10 +52,10 @@ using I64 = IntegerFormat<int64_t, uint64_t>;
 struct F16 : FloatArithmetic<float> {
     using Stored = uint16_t;
     static __device__ Wide widen(Stored code) {
-        return __half2float(__ushort_as_half(code));
+        return f16_to_float(code);
     }
     static __device__ Stored narrow(Wide value) {
-        return isnan(value) ? 0x7e00 : __half_as_ushort(__float2half_rn(value));
+        return isnan(value) ? 0x7e00 : float_to_f16(value);
     }
 };
 
@@ -66,7 +65,7 @@ struct BF16 : FloatArithmetic<float> {
         return __uint_as_float(static_cast<uint32_t>(code) << 16);
     }
     static __device__ Stored narrow(Wide value) {
-        return isnan(value) ? 0x7fc0 : __bfloat16_as_ushort(__float2bfloat16_rn(value));
+        return isnan(value) ? 0x7fc0 : float_to_bf16(value);
     }
 };
 

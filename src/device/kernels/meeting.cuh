@@ -6,13 +6,8 @@
  * between, and the reader's stream began that call only after the emptying kernel had ended. */
 #pragma once
 
+#include "device/kernels/platform.cuh"
 #include "device/kernels/protocol.h"
-
-static __device__ __forceinline__ uint64_t nanoseconds() {
-    uint64_t time;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
-    return time;
-}
 
 template <typename T>
 static __device__ __forceinline__ T peek(const T *word) {
@@ -22,16 +17,6 @@ static __device__ __forceinline__ T peek(const T *word) {
 template <typename T>
 static __device__ __forceinline__ void poke(T *word, T value) {
     *static_cast<volatile T *>(word) = value;
-}
-
-static __device__ __forceinline__ uint64_t load_acquire(const uint64_t *word) {
-    uint64_t value;
-    asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
-    return value;
-}
-
-static __device__ __forceinline__ void store_release(uint64_t *word, uint64_t value) {
-    asm volatile("st.release.sys.global.u64 [%0], %1;" : : "l"(word), "l"(value) : "memory");
 }
 
 /* A block's shared memory. */
@@ -122,6 +107,7 @@ static __device__ __forceinline__ bool await(const cq_launch &launch, Notes &not
         for (int polls = 0; polls < 256; polls++) {
             if (has_arrived())
                 return true;
+            relax();
         }
         const uint64_t now = nanoseconds();
         start = start ? start : now;
@@ -211,7 +197,7 @@ static __device__ __forceinline__ bool hear_calls(const cq_launch &launch, Notes
     }
     if (rank < launch.size)
         notes.call[rank].word[threadIdx.x % CQ_CALL_WORDS] = value & ~CQ_FULL;
-    __syncwarp();
+    sync_lanes();
     if (rank < launch.size && threadIdx.x % CQ_CALL_WORDS == 0 && !peek(&notes.has_given_up))
         accept_call(launch, notes, rank);
     return all_is_well(launch, notes);

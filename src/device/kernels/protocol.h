@@ -5,7 +5,7 @@
 
 #include "cliq.h"
 
-#ifdef __CUDACC__
+#if defined(__CUDACC__) || defined(__HIP__)
 #define CQ_BOTH_SIDES static inline __host__ __device__
 #else
 #define CQ_BOTH_SIDES static inline

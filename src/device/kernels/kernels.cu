@@ -29,8 +29,8 @@ static __device__ __forceinline__ void reduce_items(const Notes &notes, int size
 #pragma unroll
                 for (int d = 0; d < DEPTH; d++) {
                     if (first + i < size && item + d * stride < end)
-                        raw[i][d] = __ldcg(reinterpret_cast<const Raw *>(notes.in[first + i] + offset) +
-                                           item + d * stride);
+                        raw[i][d] = load_fresh(reinterpret_cast<const Raw *>(notes.in[first + i] + offset) +
+                                               item + d * stride);
                 }
             }
 #pragma unroll
@@ -94,16 +94,12 @@ struct alignas(16) Packet {
 };
 
 static __device__ __forceinline__ void store_packet(Packet *packet, Packet value) {
-    asm volatile("st.volatile.global.v2.u64 [%0], {%1, %2};"
-                 :
-                 : "l"(packet), "l"(value.low), "l"(value.high));
+    store_pair(&packet->low, value.low, value.high);
 }
 
 static __device__ __forceinline__ Packet load_packet(const Packet *packet) {
     Packet value;
-    asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];"
-                 : "=l"(value.low), "=l"(value.high)
-                 : "l"(packet));
+    load_pair(&packet->low, value.low, value.high);
     return value;
 }
 
@@ -277,8 +273,7 @@ struct General {
 };
 
 #define KERNEL(algorithm, name, Arithmetic)                                                                  \
-    extern "C" __global__ void __launch_bounds__(CQ_BLOCK_THREADS, CQ_RESIDENT_BLOCKS)                       \
-        cliq_##algorithm##_##name(const __grid_constant__ cq_launch launch) {                                \
+    CQ_KERNEL cliq_##algorithm##_##name(const CQ_ARGUMENT cq_launch launch) {                                \
         __shared__ Notes notes;                                                                              \
         algorithm<Arithmetic>(launch, notes); /* NOLINT(bugprone-macro-parentheses) */                       \
     }
