@@ -1,6 +1,6 @@
 file(GLOB sources CONFIGURE_DEPENDS base/*.c boot/*.c boot/launchers/*.c memory/*.c link/*.c coll/*.c api/*.c)
 add_library(cliq_objects OBJECT ${sources} reduce/types.c reduce/portable.c reduce/reduce.c device/gpu.c
-            device/driver.c)
+            device/driver.c device/nvml.c device/nvshmem.c)
 target_include_directories(cliq_objects PRIVATE . ${PROJECT_SOURCE_DIR}/include)
 target_compile_options(cliq_objects PRIVATE -fno-semantic-interposition -fno-plt)
 
@@ -23,7 +23,7 @@ if(CLIQ_HAS_CUDA)
             ${CMAKE_CURRENT_SOURCE_DIR}/device/kernels/kernels.cu
     DEPENDS ${kernel_sources} ${PROJECT_SOURCE_DIR}/include/cliq.h
     COMMENT "Compiling the GPU kernels")
-  target_sources(cliq_objects PRIVATE device/cuda.c device/cuda_image.c)
+  target_sources(cliq_objects PRIVATE device/cuda.c device/cuda_switch.c device/cuda_image.c)
   target_include_directories(cliq_objects SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   set_source_files_properties(device/cuda_image.c PROPERTIES OBJECT_DEPENDS ${image}
                               COMPILE_DEFINITIONS CQ_KERNEL_IMAGE="${image}")

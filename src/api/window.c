@@ -1,15 +1,19 @@
+#include <inttypes.h>
 #include <stdlib.h>
 
 #include "api/comm.h"
+#include "memory/signals.h"
 
 struct cliq_win {
     struct cq_window window;
+    struct cq_region signals; /* for the program's own kernels; made by cliq_win_get_device */
     cliq_comm *comm;
     cliq_win *next_retired;
 };
 
 static void destroy(cliq_win *win) {
     cq_region_destroy(&win->window.region);
+    cq_region_destroy(&win->signals);
     cq_graph_ties_release(win->window.ties);
     free(win);
 }
@@ -32,13 +36,25 @@ static cliq_status prepare(cliq_comm *comm, cliq_space space, cliq_win **win) {
     if (!(*win = calloc(1, sizeof **win)))
         return cq_fail_memory("a window");
     (*win)->comm = comm;
-    (*win)->window.region = CQ_NO_REGION;
+    (*win)->window.region = (*win)->signals = CQ_NO_REGION;
     if (space == CLIQ_DEVICE && !((*win)->window.ties = cq_graph_ties_create()))
         return cq_fail_memory("a window");
     return cq_directory_make_room(&comm->windows);
 }
 
-static cliq_status create_together(cliq_comm *comm, size_t bytes, cliq_space space, cliq_win **result) {
+static cliq_status create_region(cliq_comm *comm, size_t bytes, cliq_space space, uint64_t flags,
+                                 cliq_status own, struct cq_region *region) {
+    const enum cq_kind kind = space == CLIQ_HOST ? CQ_HOST_WINDOW : CQ_DEVICE_WINDOW;
+    const enum cq_region_use use = flags & CLIQ_WIN_NO_MULTICAST ? CQ_FOR_UNICAST_DATA : CQ_FOR_DATA;
+    cq_call_begin(&comm->group, cq_with_root(cq_signature(kind, bytes, 0, 0), (int)flags));
+    if (space == CLIQ_HOST)
+        return cq_region_create_host(region, &comm->mailbox, bytes, own);
+    return flags & CLIQ_WIN_NVSHMEM ? cq_region_create_nvshmem(region, &comm->reach, bytes, use, own)
+                                    : cq_region_create_device(region, &comm->reach, bytes, use, own);
+}
+
+static cliq_status create_together(cliq_comm *comm, size_t bytes, cliq_space space, uint64_t flags,
+                                   cliq_win **result) {
     pthread_mutex_lock(&comm->lock);
     cq_reap_windows(comm);
     pthread_mutex_unlock(&comm->lock);
@@ -46,11 +62,7 @@ static cliq_status create_together(cliq_comm *comm, size_t bytes, cliq_space spa
     cliq_win *win;
     struct cq_region region;
     const cliq_status own = prepare(comm, space, &win);
-    cq_call_begin(&comm->group,
-                  cq_signature(space == CLIQ_HOST ? CQ_HOST_WINDOW : CQ_DEVICE_WINDOW, bytes, 0, 0));
-    const cliq_status verdict = space == CLIQ_HOST
-                                    ? cq_region_create_host(&region, &comm->mailbox, bytes, own)
-                                    : cq_region_create_device(&region, &comm->reach, bytes, CQ_FOR_DATA, own);
+    const cliq_status verdict = create_region(comm, bytes, space, flags, own, &region);
     if (verdict != CLIQ_OK || own != CLIQ_OK) {
         if (win)
             destroy(win);
@@ -72,11 +84,15 @@ static cliq_status win_create(cliq_comm *comm, size_t bytes, cliq_space space, c
     CQ_REQUIRE(space == CLIQ_HOST || space == CLIQ_DEVICE, "space is %d; give CLIQ_HOST or CLIQ_DEVICE",
                (int)space);
     CQ_TRY(cq_read_options(given, &options, sizeof options));
-    CQ_REQUIRE(options.flags == 0, "options->flags is not 0, but no flags exist");
+    CQ_REQUIRE(!(options.flags & ~(uint64_t)(CLIQ_WIN_NO_MULTICAST | CLIQ_WIN_NVSHMEM)),
+               "options->flags is %#" PRIx64 "; give CLIQ_WIN_NO_MULTICAST, CLIQ_WIN_NVSHMEM, both or 0",
+               options.flags);
+    CQ_REQUIRE(space == CLIQ_DEVICE || !options.flags,
+               "options->flags is not 0, but only device windows have flags");
     if (space == CLIQ_DEVICE && !comm->has_streams)
         return cq_fail_no_streams(comm);
     CQ_TRY(cq_collective_begin(comm));
-    return cq_collective_end(comm, create_together(comm, bytes, space, win));
+    return cq_collective_end(comm, create_together(comm, bytes, space, options.flags, win));
 }
 
 cliq_status cliq_win_create(cliq_comm *comm, size_t bytes, cliq_space space, const cliq_win_options *options,
@@ -89,6 +105,45 @@ void *cliq_win_ptr(const cliq_win *win, int rank) {
                                                                : NULL;
 }
 
+void *cliq_win_multicast(const cliq_win *win) {
+    return win ? win->window.region.multicast : NULL;
+}
+
+static cliq_status multicast_support(const cliq_comm *comm) {
+    CQ_REQUIRE(comm, "comm is NULL");
+    return comm->has_streams ? cq_reach_check_multicast(&comm->reach) : cq_fail_no_streams(comm);
+}
+
+cliq_status cliq_multicast_support(cliq_comm *comm) {
+    return CQ_RESULT(multicast_support(comm));
+}
+
+static cliq_status make_signals(cliq_win *win) {
+    cliq_comm *comm = win->comm;
+    CQ_TRY(cq_collective_begin(comm));
+    cq_call_begin(&comm->group,
+                  cq_with_root(cq_signature(CQ_DEVICE_WINDOW, win->window.origin, 0, 0), CQ_VIEW_OF_WINDOW));
+    return cq_collective_end(comm, cq_signals_create(&win->signals, &comm->reach, &win->window.region));
+}
+
+static cliq_status win_get_device(cliq_win *win, cliq_device *device) {
+    CQ_REQUIRE(device, "device is NULL");
+    *device = (cliq_device){0};
+    CQ_REQUIRE(win, "win is NULL");
+    const struct cq_region *region = &win->window.region;
+    CQ_REQUIRE(region->gpu, "win is a host window; kernels need one made with CLIQ_DEVICE");
+    CQ_REQUIRE(win->comm->has_streams, "the window's communicator has been freed");
+    if (!win->signals.gpu)
+        CQ_TRY(make_signals(win));
+    *device = (cliq_device){region->rank, region->parts, region->part_bytes, region->multicast,
+                            (struct cliq_device_state_ *)cq_region_part(&win->signals, region->rank)};
+    return CLIQ_OK;
+}
+
+cliq_status cliq_win_get_device(cliq_win *win, cliq_device *device) {
+    return CQ_RESULT(win_get_device(win, device));
+}
+
 size_t cliq_win_size(const cliq_win *win) {
     return win ? win->window.region.part_bytes : 0;
 }
@@ -98,8 +153,10 @@ static cliq_status win_get_handle(const cliq_win *win, int rank, cliq_win_handle
     CQ_REQUIRE(handle, "handle is NULL");
     CQ_TRY(cq_check_rank(win->comm, "rank", rank));
     const struct cq_region *region = &win->window.region;
-    *handle = region->gpu ? (cliq_win_handle){.fd = CQ_NO_FD, .allocation = region->allocation[rank]}
-                          : (cliq_win_handle){.fd = region->fd, .offset = (size_t)rank * region->part_bytes};
+    *handle =
+        (cliq_win_handle){.fd = region->fd,
+                          .offset = region->source == CQ_FROM_HOST ? (size_t)rank * region->part_bytes : 0,
+                          .allocation = region->source == CQ_FROM_VMM ? region->allocation[rank] : 0};
     return CLIQ_OK;
 }
 

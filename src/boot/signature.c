@@ -12,6 +12,14 @@ static unsigned field(uint64_t what, unsigned from, unsigned to) {
     return (unsigned)(what >> from) & ((1U << (to - from)) - 1);
 }
 
+static struct cq_phrase device_window_phrase(uint64_t count, uint64_t flags) {
+    if (flags == CQ_VIEW_OF_WINDOW)
+        return cq_phrase("win_get_device(the window at location %" PRIu64 ")", count);
+    return cq_phrase("win_create(%" PRIu64 " bytes, device%s%s)", count,
+                     flags & CLIQ_WIN_NO_MULTICAST ? ", no multicast" : "",
+                     flags & CLIQ_WIN_NVSHMEM ? ", NVSHMEM" : "");
+}
+
 struct cq_phrase cq_signature_phrase(struct cq_signature signature) {
     const uint64_t count = signature.count;
     const char *type = cq_type_name(field(signature.what, CQ_TYPE_SHIFT, CQ_KIND_SHIFT));
@@ -22,7 +30,7 @@ struct cq_phrase cq_signature_phrase(struct cq_signature signature) {
     case CQ_SET_UP: return cq_phrase("set-up");
     case CQ_SPLIT: return cq_phrase("comm_split");
     case CQ_HOST_WINDOW: return cq_phrase("win_create(%" PRIu64 " bytes, host)", count);
-    case CQ_DEVICE_WINDOW: return cq_phrase("win_create(%" PRIu64 " bytes, device)", count);
+    case CQ_DEVICE_WINDOW: return device_window_phrase(count, root);
     case CQ_BARRIER: return cq_phrase("barrier");
     case CQ_ALLREDUCE: return cq_phrase("allreduce(%s, %s)", data.text, op);
     case CQ_REDUCE: return cq_phrase("reduce(%s, %s, root %" PRIu64 ")", data.text, op, root);

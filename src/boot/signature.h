@@ -38,6 +38,9 @@ CQ_INLINE struct cq_signature cq_with_root(struct cq_signature signature, int ro
     return (struct cq_signature){signature.count, signature.what | (uint64_t)root << CQ_ROOT_SHIFT};
 }
 
+/* In the place of a root, CQ_DEVICE_WINDOW has the window's flags, or this for cliq_win_get_device. */
+enum { CQ_VIEW_OF_WINDOW = 1 << 16 };
+
 CQ_INLINE bool cq_signatures_equal(struct cq_signature a, struct cq_signature b) {
     return ((a.count ^ b.count) | (a.what ^ b.what)) == 0;
 }

@@ -1,21 +1,17 @@
 /* The driver table for CUDA. libcuda is loaded at run time, so the library also runs where there is none. */
-#include <cuda.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/error.h"
-#include "base/library.h"
 #include "base/parse.h"
-#include "device/driver.h"
-
-#define LIBRARY "libcuda.so.1"
+#include "device/cuda_calls.h"
 
 // clang-format off
 #define EACH_FUNCTION(X)                                                                                     \
     X(cuInit) X(cuGetErrorName) X(cuGetErrorString) X(cuDeviceGet) X(cuDeviceGetCount) X(cuDeviceGetName)    \
-    X(cuDeviceGetUuid) X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease)      \
+    X(cuDeviceGetUuid_v2) X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease)   \
     X(cuCtxGetCurrent) X(cuCtxPushCurrent) X(cuCtxPopCurrent) X(cuCtxGetDevice) X(cuCtxSynchronize)          \
     X(cuThreadExchangeStreamCaptureMode) X(cuMemGetAllocationGranularity) X(cuMemCreate) X(cuMemRelease)     \
     X(cuMemExportToShareableHandle) X(cuMemImportFromShareableHandle) X(cuMemAddressReserve)                 \
@@ -29,18 +25,13 @@
     X(cuIpcCloseMemHandle) X(cuCtxEnablePeerAccess) X(cuMemcpyAsync) X(cuMemAlloc) X(cuMemFree)
 // clang-format on
 
-/* cuda.h maps each name to its versioned symbol, so the pointer's type and the symbol always match. */
-#define QUOTE(name) #name
-#define POINTER(name) __typeof__(name) *name; /* NOLINT(bugprone-macro-parentheses): a declaration */
-#define SYMBOL(name) {QUOTE(name), offsetof(struct functions, name)},
-
 static struct functions {
-    EACH_FUNCTION(POINTER)
+    EACH_FUNCTION(CQ_FUNCTION_POINTER)
 } cuda;
 
 extern const unsigned char cq_cuda_kernels[];
 
-CQ_COLD static cliq_status explain(CUresult result, const char *function) {
+cliq_status cq_cuda_explain(CUresult result, const char *function) {
     const char *name = NULL;
     const char *meaning = NULL;
     cuda.cuGetErrorName(result, &name);
@@ -52,12 +43,6 @@ CQ_COLD static cliq_status explain(CUresult result, const char *function) {
                  lacks_code ? "; build cliq for this GPU, as in `make CUDA_ARCHS=native`" : "");
     return result == CUDA_ERROR_OUT_OF_MEMORY ? CLIQ_ERR_MEMORY : CLIQ_ERR_DEVICE;
 }
-
-static inline cliq_status check(CUresult result, const char *function) {
-    return result == CUDA_SUCCESS ? CLIQ_OK : explain(result, function);
-}
-
-#define CALL(name, ...) check(cuda.name(__VA_ARGS__), #name)
 
 static CUdeviceptr device_pointer(const void *address) {
     return (CUdeviceptr)(uintptr_t)address;
@@ -118,7 +103,7 @@ static cliq_status describe(struct cq_gpu_facts *facts) {
     int major;
     int minor;
     CQ_TRY(CALL(cuCtxGetDevice, &device));
-    CQ_TRY(CALL(cuDeviceGetUuid, (CUuuid *)facts->uuid, device));
+    CQ_TRY(CALL(cuDeviceGetUuid_v2, (CUuuid *)facts->uuid, device)); /* tells MIG instances apart */
     CQ_TRY(CALL(cuDeviceGetName, facts->name, sizeof facts->name, device));
     CQ_TRY(CALL(cuDeviceGetAttribute, &facts->multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
                 device));
@@ -129,6 +114,7 @@ static cliq_status describe(struct cq_gpu_facts *facts) {
     facts->architecture = 10 * major + minor;
     facts->has_vmm = can_share;
     facts->ordinal = device;
+    cq_cuda_describe_switch(facts);
 
     uint64_t queues = 8;
     const char *text = getenv("CUDA_DEVICE_MAX_CONNECTIONS");
@@ -152,7 +138,13 @@ static CUmemAllocationProp shareable_on(int ordinal) {
 
 static cliq_status granularity(int ordinal, size_t *bytes) {
     const CUmemAllocationProp properties = shareable_on(ordinal);
-    return CALL(cuMemGetAllocationGranularity, bytes, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED);
+    int has_vmm;
+    CQ_TRY(CALL(cuDeviceGetAttribute, &has_vmm,
+                CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, ordinal));
+    *bytes = CQ_PLAIN_GRANULARITY;
+    return has_vmm
+               ? CALL(cuMemGetAllocationGranularity, bytes, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED)
+               : CLIQ_OK;
 }
 
 static cliq_status allocate(int ordinal, size_t bytes, uint64_t *allocation) {
@@ -439,6 +431,7 @@ static cliq_status tie_to_graph(void *graph, void (*release_object)(void *), voi
 /* ---- Loading ---- */
 
 static const struct cq_driver driver_table = {
+    .nvswitch = &cq_cuda_switch,
     .current_context = current_context,
     .retain_primary_context = retain_primary_context,
     .release_primary_context = release_primary_context,
@@ -488,16 +481,16 @@ static const struct cq_driver driver_table = {
 };
 
 bool cq_cuda_is_loaded(void) {
-    return cq_library_is_loaded(LIBRARY);
+    return cq_library_is_loaded(CQ_CUDA_LIBRARY);
 }
 
 cliq_status cq_cuda_load(const struct cq_driver **driver) {
-    static const struct cq_symbol symbols[] = {EACH_FUNCTION(SYMBOL)};
+    static const struct cq_symbol symbols[] = {EACH_FUNCTION(CQ_FUNCTION_SYMBOL)};
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static bool is_loaded;
     pthread_mutex_lock(&lock);
     const cliq_status status =
-        is_loaded ? CLIQ_OK : cq_library_load(LIBRARY, symbols, CQ_COUNT_OF(symbols), &cuda);
+        is_loaded ? CLIQ_OK : cq_library_load(CQ_CUDA_LIBRARY, symbols, CQ_COUNT_OF(symbols), &cuda);
     is_loaded = status == CLIQ_OK;
     pthread_mutex_unlock(&lock);
     *driver = &driver_table;

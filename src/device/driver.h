@@ -11,7 +11,13 @@ struct cq_gpu_facts {
     int hardware_queues; /* streams of one context that can make progress independently */
     int architecture;    /* 90 for sm_90; 0 for an AMD GPU */
     bool has_vmm;        /* else `allocate` and its kin fail, and memory is shared by IPC handle */
+    bool has_multicast;  /* these two are only what the driver advertises; using them may still fail */
+    bool has_fabric;
 };
+
+/* The granularity without VMM. A smaller allocation would share its pages, and its IPC handle, with others.
+ */
+#define CQ_PLAIN_GRANULARITY (2 * CQ_MIB)
 
 enum cq_memory_kind { CQ_UNKNOWN_MEMORY, CQ_PINNED_MEMORY, CQ_MANAGED_MEMORY, CQ_DEVICE_MEMORY };
 enum cq_sharing { CQ_NOT_SHAREABLE, CQ_BY_IPC_HANDLE, CQ_BY_FD };
@@ -52,7 +58,29 @@ struct cq_stream_state {
     uint64_t capture; /* identifies that capture */
 };
 
+/* Names an allocation or a multicast object to any process of an NVLink domain, on whatever host. */
+struct cq_fabric_handle {
+    unsigned char bytes[64];
+};
+
+/* What NVSwitches add. Each operation needs `has_fabric` or `has_multicast`. A multicast object is exported,
+ * mapped and released as an allocation is. */
+struct cq_switch_driver {
+    cliq_status (*allocate_for_fabric)(int ordinal, size_t bytes, uint64_t *allocation);
+    cliq_status (*export_fabric)(uint64_t allocation, struct cq_fabric_handle *handle);
+    cliq_status (*import_fabric)(const struct cq_fabric_handle *handle, uint64_t *allocation);
+
+    cliq_status (*multicast_granularity)(int gpus, size_t bytes, bool by_fabric, size_t *granularity);
+    cliq_status (*create_multicast)(int gpus, size_t bytes, bool by_fabric, uint64_t *object);
+    cliq_status (*join_multicast)(uint64_t object, int ordinal);
+    /* Binding and mapping block until all GPUs have joined. */
+    cliq_status (*bind_multicast)(uint64_t object, uint64_t allocation, size_t bytes);
+    void (*unbind_multicast)(uint64_t object, int ordinal, size_t bytes);
+};
+
 struct cq_driver {
+    const struct cq_switch_driver *nvswitch;
+
     /* Contexts. `*context` is NULL if the thread has none. */
     cliq_status (*current_context)(void **context);
     cliq_status (*retain_primary_context)(int ordinal, void **context);

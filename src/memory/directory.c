@@ -10,7 +10,7 @@ static size_t position(const struct cq_directory *directory, const void *address
     size_t low = 0;
     for (size_t high = atomic_load_explicit(&directory->count, memory_order_relaxed); low < high;) {
         const size_t middle = (low + high) / 2;
-        if ((uintptr_t)directory->by_address[middle]->region.base <= (uintptr_t)address)
+        if ((uintptr_t)cq_window_start(directory->by_address[middle]) <= (uintptr_t)address)
             low = middle + 1;
         else
             high = middle;
@@ -37,7 +37,7 @@ void cq_directory_add(struct cq_directory *directory, struct cq_window *window) 
     pthread_mutex_lock(&directory->lock);
     window->origin = directory->next_origin;
     directory->next_origin += cq_region_bytes(&window->region);
-    const size_t at = position(directory, window->region.base);
+    const size_t at = position(directory, cq_window_start(window));
     memmove(directory->by_address + at + 1, directory->by_address + at,
             (directory->count - at) * ENTRY_BYTES);
     directory->by_address[at] = window;
@@ -47,7 +47,7 @@ void cq_directory_add(struct cq_directory *directory, struct cq_window *window) 
 
 void cq_directory_remove(struct cq_directory *directory, const struct cq_window *window) {
     pthread_mutex_lock(&directory->lock);
-    const size_t next = position(directory, window->region.base);
+    const size_t next = position(directory, cq_window_start(window));
     memmove(directory->by_address + next - 1, directory->by_address + next,
             (directory->count - next) * ENTRY_BYTES);
     directory->count--;
@@ -56,6 +56,12 @@ void cq_directory_remove(struct cq_directory *directory, const struct cq_window 
 
 void cq_directory_destroy(struct cq_directory *directory) {
     free(directory->by_address);
+}
+
+static bool holds(const struct cq_window *window, const void *address) {
+    const struct cq_region *region = &window->region;
+    return (uintptr_t)address - (uintptr_t)cq_window_start(window) <
+           (region->base ? cq_region_bytes(region) : region->part_bytes);
 }
 
 void cq_directory_find(struct cq_directory *directory, const void *const address[2],
@@ -67,8 +73,7 @@ void cq_directory_find(struct cq_directory *directory, const void *const address
     for (int i = 0; i < 2; i++) {
         const size_t next = position(directory, address[i]);
         const struct cq_window *window = next ? directory->by_address[next - 1] : NULL;
-        if (window &&
-            (uintptr_t)address[i] - (uintptr_t)window->region.base < cq_region_bytes(&window->region))
+        if (window && holds(window, address[i]))
             found[i] = window;
     }
     pthread_mutex_unlock(&directory->lock);

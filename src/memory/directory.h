@@ -2,14 +2,14 @@
  *
  * Ranks map a window at different addresses, so they name a byte by its location: its offset in the run of
  * all windows that the communicator has ever made, laid end to end. Locations are never reused, and 0 is
- * none. */
+ * none. If a window's parts do not lie side by side, only the rank's own can be found. */
 #pragma once
 
 #include "memory/region.h"
 
 struct cq_window {
     struct cq_region region;
-    uint64_t origin;            /* the location of region.base */
+    uint64_t origin;            /* the location of the first byte of rank 0's part */
     struct cq_graph_ties *ties; /* device windows only */
 };
 
@@ -34,13 +34,19 @@ void cq_directory_destroy(struct cq_directory *directory);
 void cq_directory_find(struct cq_directory *directory, const void *const address[2],
                        const struct cq_window *found[2]);
 
+/* The first byte by which a window can be found. */
+static inline char *cq_window_start(const struct cq_window *window) {
+    return window->region.base ? window->region.base : cq_region_part(&window->region, window->region.rank);
+}
+
+/* For windows whose parts lie side by side, as is cq_address. */
 static inline uint64_t cq_location(const struct cq_window *window, const void *address) {
     return window->origin + (uint64_t)((const char *)address - window->region.base);
 }
 
 /* The bytes from an address in a window to the end of the part that it lies in. */
 static inline size_t cq_room_in_part(const struct cq_window *window, const void *address) {
-    const size_t offset = (size_t)((const char *)address - window->region.base);
+    const size_t offset = (size_t)((const char *)address - cq_window_start(window));
     return window->region.part_bytes - offset % window->region.part_bytes;
 }
 

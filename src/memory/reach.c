@@ -1,16 +1,136 @@
 #include "memory/reach.h"
 
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "base/machine.h"
 #include "boot/meet.h"
+#include "memory/lookout.h"
+
+struct row {
+    unsigned char uuid[16];
+    uint64_t process;
+    uint32_t granularity;
+    bool has_vmm, has_multicast, has_fabric;
+};
+
+/* Ranks in different pid namespaces may have the same pid, and a forked child has the same secret. */
+static cliq_status name_process(uint64_t *name) {
+    static _Atomic uint64_t secret;
+    uint64_t fresh;
+    CQ_TRY(cq_random_bytes(&fresh, sizeof fresh));
+    atomic_compare_exchange_strong(&secret, &(uint64_t){0}, fresh);
+    *name = atomic_load(&secret) ^ (uint64_t)getpid();
+    return CLIQ_OK;
+}
+
+static bool share_gpu(const struct row *a, const struct row *b) {
+    return memcmp(a->uuid, b->uuid, sizeof a->uuid) == 0;
+}
+
+static cliq_status rule_on_multicast(const struct cq_group *group, const struct row *rows) {
+    if (group->seat.settings.value[CQ_SET_MULTICAST] == CQ_MULTICAST_OFF)
+        return CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "CLIQ_MULTICAST is off");
+    if (group->seat.settings.value[CQ_SET_GPU_STAGING] == CQ_STAGE_ON_HOST)
+        return CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "CLIQ_GPU_STAGING is host");
+    for (int rank = 0; rank < group->size; rank++) {
+        if (!rows[rank].has_multicast)
+            return CQ_FAIL(
+                CLIQ_ERR_UNSUPPORTED,
+                "the GPU of rank %d does not support it; that takes NVSwitches, sm_90 and CUDA 12.3 "
+                "or later",
+                rank);
+        for (int other = 0; other < rank; other++) {
+            if (share_gpu(&rows[rank], &rows[other]))
+                return CQ_FAIL(CLIQ_ERR_UNSUPPORTED,
+                               "rank %d and rank %d share a GPU, which can join a multicast object only once",
+                               other, rank);
+        }
+    }
+    return group->size > 1 ? CLIQ_OK : CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "the communicator has only one rank");
+}
+
+static void read_rows(struct cq_reach *reach, const struct row *rows) {
+    const struct cq_group *group = cq_reach_group(reach);
+    reach->has_vmm = reach->has_fabric = true;
+    for (int rank = 0; rank < group->size; rank++) {
+        reach->granularity = cq_max(reach->granularity, rows[rank].granularity);
+        reach->has_vmm &= rows[rank].has_vmm;
+        reach->has_fabric &= rows[rank].has_fabric;
+        reach->on_gpu |= share_gpu(&rows[rank], &rows[group->rank]) ? cq_rank_bit(rank) : 0;
+        reach->in_process |= rows[rank].process == rows[group->rank].process ? cq_rank_bit(rank) : 0;
+        for (int other = 0; other < rank; other++)
+            reach->has_threads |= rows[rank].process == rows[other].process;
+    }
+    const cliq_status ruling = rule_on_multicast(group, rows);
+    reach->findings->may_multicast = ruling == CLIQ_OK;
+    cq_reach_note_multicast(reach, ruling);
+}
 
 cliq_status cq_reach_create(struct cq_reach *reach, struct cq_mailbox *mailbox, struct cq_gpu *gpu) {
-    size_t granularity[CQ_MAX_RANKS];
-    *reach = (struct cq_reach){.mailbox = mailbox, .gpu = gpu};
-    CQ_TRY(cq_gather_small(mailbox->group, &gpu->granularity, sizeof *granularity, granularity));
-    for (int rank = 0; rank < mailbox->group->size; rank++)
-        reach->granularity = cq_max(reach->granularity, granularity[rank]);
+    struct row rows[CQ_MAX_RANKS];
+    struct row row = {.granularity = (uint32_t)gpu->granularity,
+                      .has_vmm = gpu->facts.has_vmm,
+                      .has_multicast = gpu->facts.has_multicast,
+                      .has_fabric = gpu->facts.has_fabric};
+    memcpy(row.uuid, gpu->facts.uuid, sizeof row.uuid);
+    *reach = (struct cq_reach){.mailbox = mailbox, .gpu = gpu, .findings = malloc(sizeof *reach->findings)};
+    const cliq_status own = reach->findings ? name_process(&row.process) : cq_fail_memory("a communicator");
+    const cliq_status verdict = cq_reach_gather(reach, own, &row, sizeof row, rows);
+    if (verdict != CLIQ_OK || !reach->findings) {
+        free(reach->findings);
+        return verdict;
+    }
+    *reach->findings = (struct cq_findings){.lock = PTHREAD_MUTEX_INITIALIZER};
+    read_rows(reach, rows);
     return CLIQ_OK;
 }
 
 void cq_reach_destroy(struct cq_reach *reach) {
+    if (reach->findings)
+        cq_lookout_destroy(reach->findings->lookout);
+    free(reach->findings);
     *reach = (struct cq_reach){0};
+}
+
+cliq_status cq_reach_note_multicast(const struct cq_reach *reach, cliq_status verdict) {
+    const struct cq_group *group = cq_reach_group(reach);
+    struct cq_findings *findings = reach->findings;
+    pthread_mutex_lock(&findings->lock);
+    snprintf(findings->why_no_multicast, CQ_MESSAGE_MAX, "%s", verdict == CLIQ_OK ? "" : cq_error());
+    pthread_mutex_unlock(&findings->lock);
+    if (verdict != CLIQ_OK)
+        cq_log(&group->seat.settings, group->rank, "no multicast: %s", cq_error());
+    return cq_reach_shrug(reach, verdict);
+}
+
+cliq_status cq_reach_check_multicast(const struct cq_reach *reach) {
+    struct cq_findings *findings = reach->findings;
+    pthread_mutex_lock(&findings->lock);
+    const cliq_status status = *findings->why_no_multicast ? CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "no multicast: %s",
+                                                                     findings->why_no_multicast)
+                                                           : CLIQ_OK;
+    pthread_mutex_unlock(&findings->lock);
+    return status;
+}
+
+cliq_status cq_reach_gather(const struct cq_reach *reach, cliq_status status, const void *own, size_t bytes,
+                            void *all) {
+    struct cq_group *group = cq_reach_group(reach);
+    CQ_TRY(cq_agree(group, status));
+    for (size_t done = 0; done < bytes; done += CQ_PACKET_BYTES) {
+        unsigned char pieces[CQ_MAX_RANKS * CQ_PACKET_BYTES];
+        const size_t piece = cq_min(bytes - done, CQ_PACKET_BYTES);
+        CQ_TRY(cq_gather_small(group, (const char *)own + done, piece, pieces));
+        for (size_t rank = 0; rank < (size_t)group->size; rank++)
+            memcpy((char *)all + rank * bytes + done, pieces + rank * piece, piece);
+    }
+    return CLIQ_OK;
+}
+
+cliq_status cq_reach_shrug(const struct cq_reach *reach, cliq_status verdict) {
+    return verdict == CLIQ_OK ? CLIQ_OK : cq_fault_check(cq_reach_group(reach));
 }
