@@ -7,8 +7,8 @@
 
 #include "stand_in/driver/identity.h"
 
-enum { SUCCESS, UNINITIALIZED, NOT_FOUND = 6, VERSION_MISMATCH = 25 };
-enum { FABRIC_NOT_SUPPORTED, FABRIC_COMPLETED = 3 };
+enum { SUCCESS = 0, UNINITIALIZED = 1, NOT_FOUND = 6, VERSION_MISMATCH = 25 };
+enum { FABRIC_NOT_SUPPORTED = 0, FABRIC_COMPLETED = 3 };
 
 struct fabric_info {
     unsigned version;

@@ -64,7 +64,7 @@ PRINTF(1) noreturn void misuse(const char *format, ...);
 #define MUST(condition) REQUIRE(condition, "%s failed: errno %d", #condition, errno)
 
 /* A handle points to a struct that starts with one of these. It is never freed, so a stale one is noticed. */
-enum tag { DESTROYED, EVENT = 0x5a1d0001, GRAPH, EXECUTABLE, USER_OBJECT, MODULE, KERNEL, HANDLE };
+enum tag { DESTROYED = 0x5a1d0000, EVENT, GRAPH, EXECUTABLE, USER_OBJECT, MODULE, KERNEL, HANDLE };
 void *checked(const void *handle, enum tag tag, const char *noun);
 
 void count(enum stand_in_resource resource, long change);

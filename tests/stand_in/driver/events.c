@@ -82,6 +82,7 @@ CUresult cuEventSynchronize(CUevent event) {
     if (!event->mark)
         return CUDA_SUCCESS;
     struct mark *mark = share_mark(event->mark);
+    mark->is_watched = true;
     while (!mark->is_reached)
         await_change();
     drop_mark(mark);

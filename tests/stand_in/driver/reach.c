@@ -6,7 +6,7 @@
 #include "vmm.h"
 
 enum { MULTICAST_ENTRIES = 7, MULTIMEM_BYTES = 16 };
-_Static_assert((int)MOST_PARTS == (int)MOST_DEVICES, "each device has a part");
+_Static_assert(MOST_PARTS - MOST_DEVICES == 0, "each device has a part");
 
 static struct answers {
     uint64_t version;

@@ -114,7 +114,7 @@ void drop_mark(struct mark *mark) {
 static enum progress reach_mark(struct task *task) {
     struct mark *mark = task->subject;
     mark->is_reached = true;
-    task->is_watched |= mark->references > 1;
+    task->is_watched |= mark->is_watched;
     drop_mark(mark);
     return FINISHED;
 }

@@ -8,7 +8,7 @@ enum progress { STUCK, ADVANCED, FINISHED };
 /* A point in a stream, which others can wait for. */
 struct mark {
     unsigned references;
-    bool is_reached;
+    bool is_reached, is_watched;
 };
 
 struct task {
