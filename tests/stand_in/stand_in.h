@@ -3,8 +3,8 @@
  * It is one library, libcuda.so.1, which holds the driver calls that cliq makes, the runtime calls that the
  * tests make, and cliq's own kernels, compiled for the host. A suite NAME_test.c here or in tests/gpu becomes
  * the program tests/stand_in/NAME_test in the build, compiled with STAND_IN defined. All processes forked
- * from it see the same devices. Its speeds mean nothing, and its memory is more strictly ordered than a
- * GPU's.
+ * from it see the same devices. Its speeds mean nothing, its memory is more strictly ordered than a GPU's,
+ * its streams share no hardware queues, and they stop when their process does.
  *
  * Where a correct program may meet an error, the stand-in returns it. What can only be a bug ends the process
  * with a line that starts "stand-in:": a wrong order, granularity or lifetime; a kernel's access to memory
@@ -13,8 +13,7 @@
  * stores, but not in a kernel's plain ones. Fresh device memory and a block's shared memory start as garbage.
  *
  * As on an H200: freeing, closing an IPC handle and unpinning wait for all of the context's work, and a
- * launch waits for room in its stream. Meanwhile other threads can neither queue work in that context nor
- * pin.
+ * launch waits for room in its stream. Meanwhile that context's other threads can neither launch nor pin.
  *
  * Each process reads these variables when it first calls cuInit or the runtime:
  *   STAND_IN_DEVICES          1        up to 16; CUDA_VISIBLE_DEVICES picks among them, by number
@@ -72,7 +71,8 @@ struct stand_in_failure {
     bool only_this_thread;
 };
 
-/* Plans a failure in this process, in place of any earlier one. The call that fails has no effect. */
+/* Plans a failure in this process, in place of any earlier one. The call that fails has no effect, except
+ * that one which synchronizes still waits: when a real one reports an error, the work is over. */
 void stand_in_fail(struct stand_in_failure failure);
 /* Drops the plan. Returns the name of the function that failed, or NULL if none has. */
 const char *stand_in_stop_failing(void);

@@ -30,8 +30,9 @@ CUresult enter_call(const char *function, unsigned traits) {
     pthread_mutex_lock(&driver_lock);
     if (settings.traces)
         say("called");
-    if (!caller.is_in_runtime)
-        TRY(consult_plan(function, traits & UNDOES));
+    caller.planned_error = caller.is_in_runtime ? CUDA_SUCCESS : consult_plan(function, traits & UNDOES);
+    if (!(traits & FAILS_LATE))
+        TRY(caller.planned_error);
     if (!(traits & BEFORE_INIT) && !is_initialized())
         return CUDA_ERROR_NOT_INITIALIZED;
     if (traits & IN_CONTEXT)

@@ -33,6 +33,7 @@ enum call_traits {
     IN_CONTEXT = 2,
     UNDOES = 4,
     UPSETS_CAPTURE = 8, /* unless the thread's capture mode is relaxed */
+    FAILS_LATE = 16,    /* does its work, then returns caller.planned_error */
 };
 
 /* Starts each driver function. The lock is held until it returns. */
@@ -52,6 +53,7 @@ void leave_call(const CUresult *entered);
 
 struct caller {
     const char *activity; /* for messages: the call, or what the engine is running */
+    CUresult planned_error;
     bool is_in_runtime;
     bool is_in_callback;
 };

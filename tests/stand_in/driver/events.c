@@ -76,15 +76,15 @@ CUresult cuEventQuery(CUevent event) {
 }
 
 CUresult cuEventSynchronize(CUevent event) {
-    ENTER(UPSETS_CAPTURE);
+    ENTER(UPSETS_CAPTURE | FAILS_LATE);
     if (find_event(event)->capture)
         return spoil_capture(event->capture, CUDA_ERROR_CAPTURED_EVENT);
     if (!event->mark)
-        return CUDA_SUCCESS;
+        return caller.planned_error;
     struct mark *mark = share_mark(event->mark);
     mark->is_watched = true;
     while (!mark->is_reached)
         await_change();
     drop_mark(mark);
-    return CUDA_SUCCESS;
+    return caller.planned_error;
 }

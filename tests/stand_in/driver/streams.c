@@ -170,20 +170,20 @@ void drain_obstructing(CUcontext context) {
 }
 
 CUresult cuCtxSynchronize(void) {
-    ENTER(IN_CONTEXT);
+    ENTER(IN_CONTEXT | FAILS_LATE);
     TRY(spoil_captures_in(current_context()));
     drain(current_context(), NULL);
-    return CUDA_SUCCESS;
+    return caller.planned_error;
 }
 
 CUresult cuStreamSynchronize(CUstream handle) {
-    ENTER(UPSETS_CAPTURE);
+    ENTER(UPSETS_CAPTURE | FAILS_LATE);
     CUstream stream = find_stream(handle);
     TRY(refuse_if_capturing(stream));
     if (stream == stream->context->default_stream)
         prepare_stream(stream, false);
     drain_stream(stream);
-    return CUDA_SUCCESS;
+    return caller.planned_error;
 }
 
 CUresult cuStreamQuery(CUstream handle) {
