@@ -14,6 +14,9 @@ target_compile_options(stand_in_kernel_options INTERFACE -g1 -mf16c -ffp-contrac
 file(GLOB sources CONFIGURE_DEPENDS driver/kernels.cpp *_kernels.cpp)
 add_library(stand_in_kernels OBJECT ${sources})
 target_link_libraries(stand_in_kernels PRIVATE stand_in_kernel_options)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU) # see driver/watched.c
+  target_compile_options(stand_in_kernels PRIVATE -fsanitize=kernel-address)
+endif()
 
 file(GLOB sources CONFIGURE_DEPENDS driver/*.c)
 add_library(stand_in SHARED ${sources} $<TARGET_OBJECTS:stand_in_kernels>)
@@ -47,14 +50,14 @@ function(add_stand_in_program name source)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
   file(STRINGS ${source} cases REGEX "^TEST\\(")
   list(TRANSFORM cases REPLACE "^TEST\\(([^)]*).*" "\\1")
-  list(REMOVE_ITEM cases ${left_out})
+  list(REMOVE_ITEM cases "" ${left_out})
   set(${name}_cases ${cases} PARENT_SCOPE)
 endfunction()
 
 # The further arguments are its environment.
 function(add_stand_in_suite suite program)
   add_suite(stand_in_${suite} stand-in stand_in_${program}_test ${${program}_cases})
-  set(environment LD_LIBRARY_PATH=${CMAKE_CURRENT_BINARY_DIR} ${ARGN})
+  set(environment LD_LIBRARY_PATH=$<TARGET_FILE_DIR:stand_in> ${ARGN})
   set_tests_properties(stand_in_${suite} PROPERTIES ENVIRONMENT "${environment}")
 endfunction()
 

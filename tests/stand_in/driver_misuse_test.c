@@ -109,6 +109,10 @@ TEST(a_kernel_reaches_only_what_it_may) {
     ENDS_WITH("device 0 has been given no access", load_from(map_for(1, granules(1), GRANULE)));
     ENDS_WITH("device 1 has been given no access", address = plain_memory(8); cudaSetDevice(1);
               load_from(address));
+    ENDS_WITH("device 1 has been given no access", address = plain_memory(8); cudaSetDevice(1);
+              store_at(address));
+    ENDS_WITH("overrun", store_at(plain_memory(12) + 8));
+    ENDS_WITH("probe_store: block 0, thread", store_at(0));
     ENDS_WITH("deadlocked", run_probe("probe_diverge", 1, (struct probe){.value = 5}));
 }
 

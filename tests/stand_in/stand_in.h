@@ -7,10 +7,10 @@
  * its streams share no hardware queues, and they stop when their process does.
  *
  * Where a correct program may meet an error, the stand-in returns it. What can only be a bug ends the process
- * with a line that starts "stand-in:": a wrong order, granularity or lifetime; a kernel's access to memory
- * that is unmapped or misaligned; the host's touching device memory (noticed while its streams are idle). A
- * GPU's right to mapped memory is checked in copies, stream operations and the platform header's loads and
- * stores, but not in a kernel's plain ones. Fresh device memory and a block's shared memory start as garbage.
+ * with a line that starts "stand-in:": a wrong order, granularity or lifetime; a kernel's access that
+ * is misaligned, out of bounds or not granted to its device (its plain accesses to pageable memory pass); the
+ * host's touching device memory (noticed while its streams are idle). Fresh device memory and a block's
+ * shared memory start as garbage.
  *
  * As on an H200: freeing, closing an IPC handle and unpinning wait for all of the context's work, and a
  * launch waits for room in its stream. Meanwhile that context's other threads can neither launch nor pin.

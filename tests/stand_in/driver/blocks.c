@@ -84,7 +84,7 @@ static void set_state(unsigned thread, enum state state) {
 static void pause_thread(enum state state, bool was_polling) {
     const unsigned thread = running.thread.x;
     REQUIRE((char *)__builtin_frame_address(0) > current->stacks + thread * STACK_BYTES + KIB,
-            "%sthe stack is full", running_thread());
+            "the stack is full");
     running.has_advanced |= !(was_polling && current->is_polling[thread]);
     current->is_polling[thread] = was_polling;
     set_state(thread, state);
@@ -117,8 +117,7 @@ uint32_t swap_with_lane(uint32_t value, unsigned distance) {
     current->lane_value[running.thread.x] = value;
     meet_lanes();
     const unsigned other = running.thread.x ^ distance % LANES;
-    REQUIRE(current->state[other] != ENDED, "%sthread %u has ended, and cannot swap", running_thread(),
-            other);
+    REQUIRE(current->state[other] != ENDED, "thread %u has ended, and cannot swap", other);
     value = current->lane_value[other];
     meet_lanes();
     return value;
@@ -138,8 +137,10 @@ void declare_shared(char *start, const char *end) {
 
 const char *running_thread(void) {
     static char text[64];
+    if (!current || !caller.is_engine)
+        return "";
     snprintf(text, sizeof text, "block %u, thread %u: ", running.block.x, running.thread.x);
-    return current ? text : "";
+    return text;
 }
 
 static char *allocate_stacks(void) {
@@ -188,7 +189,7 @@ static void release_meetings(void) {
         release_if_all_are(AT_BARRIER, 0, threads);
     }
     REQUIRE(threads_in[READY] || threads_in[ENDED] == threads,
-            "block %u is deadlocked: %u threads wait for the block, and %u for their lanes", current->index,
+            "the block is deadlocked: %u threads wait for all, and %u for their lanes",
             threads_in[AT_BARRIER], threads_in[WITH_LANES]);
 }
 

@@ -15,7 +15,7 @@ struct grid {
 struct block *start_block(struct grid grid, unsigned index);
 /* Runs its threads for a while. Once it has FINISHED, it is gone. */
 enum progress run_block(struct block *block);
-/* "block 1, thread 2: " while one runs; else "". */
+/* "block 1, thread 2: " if the caller is one; else "". */
 const char *running_thread(void);
 
 /* Called before a context's blocks run. */

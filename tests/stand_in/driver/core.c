@@ -1,5 +1,6 @@
 #include "core.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -8,6 +9,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "blocks.h"
 #include "capture.h"
 #include "contexts.h"
 #include "settings.h"
@@ -50,8 +52,8 @@ void leave_call(const CUresult *entered) {
 static void say_list(const char *format, va_list arguments) {
     char text[1024];
     vsnprintf(text, sizeof text, format, arguments);
-    dprintf(STDERR_FILENO, "stand-in: process %d, thread %d: %s: %s\n", getpid(), gettid(),
-            caller.activity ? caller.activity : "the program", text);
+    dprintf(STDERR_FILENO, "stand-in: process %d, thread %d: %s: %s%s\n", getpid(), gettid(),
+            caller.activity ? caller.activity : "the program", running_thread(), text);
 }
 
 void say(const char *format, ...) {
@@ -66,6 +68,10 @@ void misuse(const char *format, ...) {
     va_start(arguments, format);
     say_list(format, arguments);
     va_end(arguments);
+    Dl_info code;
+    if (caller.instruction && dladdr(caller.instruction, &code))
+        say("to find the line: addr2line -Cfie %s %#tx", code.dli_fname,
+            caller.instruction - (char *)code.dli_fbase);
     abort();
 }
 

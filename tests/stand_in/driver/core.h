@@ -52,10 +52,12 @@ void leave_call(const CUresult *entered);
     } while (0)
 
 struct caller {
-    const char *activity; /* for messages: the call, or what the engine is running */
+    const char *activity;    /* for messages: the call, or what the engine is running */
+    const char *instruction; /* for messages: the access that is being judged, if any */
     CUresult planned_error;
     bool is_in_runtime;
     bool is_in_callback;
+    bool is_engine;
 };
 extern _Thread_local struct caller caller;
 

@@ -106,6 +106,7 @@ static void await_work(void) {
 static void *run_engine(void *unused) {
     uint64_t stuck_since = 0;
     bool has_reported = false;
+    caller.is_engine = true;
     _mm_setcsr(DEFAULT_MXCSR);
     prctl(PR_SET_TIMERSLACK, 10 * MICROSECOND);
     explain_faults();

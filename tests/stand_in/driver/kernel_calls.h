@@ -38,7 +38,15 @@ extern struct reach {
     uintptr_t base;
     size_t bytes;
 } *known_reach;
-void learn_reach(const void *address, size_t bytes);
+void learn_reach(const void *address, size_t bytes, const void *return_address);
+
+/* Ends the process unless the kernel may touch these bytes. For functions that the kernel calls. */
+__attribute__((always_inline)) static inline void check_reach(const void *address, size_t bytes) {
+    const uintptr_t at = (uintptr_t)address;
+    const struct reach *known = &known_reach[(at >> REACH_SHIFT) % REACH_ENTRIES];
+    if (at < known->base || at + bytes > known->base + known->bytes)
+        learn_reach(address, bytes, __builtin_return_address(0));
+}
 
 /* Where each device's memory for 16 bytes at a multicast address is; returns how many there are. */
 enum { MOST_PARTS = 16 };

@@ -35,13 +35,11 @@ static inline float lane_xor(float value, int distance) {
 
 /* ---- Memory ---- */
 
-static __noinline__ void check_access(const void *address, size_t bytes) {
-    const auto at = reinterpret_cast<uintptr_t>(address);
-    const reach &known = known_reach[(at >> REACH_SHIFT) % REACH_ENTRIES];
-    if (at & (bytes - 1))
+__attribute__((no_sanitize("kernel-address"))) static __noinline__ void check_access(const void *address,
+                                                                                     size_t bytes) {
+    if (reinterpret_cast<uintptr_t>(address) & (bytes - 1))
         __trap();
-    if (at < known.base || at + bytes > known.base + known.bytes)
-        learn_reach(address, bytes);
+    check_reach(address, bytes);
 }
 
 static inline uint64_t load_acquire(const uint64_t *word) {

@@ -8,12 +8,10 @@
 #include "contexts.h"
 #include "settings.h"
 
-#define HALF_ARENA ((size_t)1 << 43)
-
+char *arena;
 struct range *ranges;
 _Atomic uint64_t ranges_version = 1;
 
-static char *arena;
 static size_t own_start; /* differs between processes, so that a peer's pointer is of no use */
 static size_t next_fresh;
 static struct span *spans; /* in order of address */
@@ -30,10 +28,6 @@ void reserve_arena(void) {
     arena = map_trap(NULL, 2 * HALF_ARENA);
     own_start = (size_t)(getpid() % 128) << 33;
     next_fresh = HALF_ARENA + own_start;
-}
-
-bool is_in_arena(const void *address) {
-    return arena && (uintptr_t)address - (uintptr_t)arena < 2 * HALF_ARENA;
 }
 
 /* Leaves a gap after each span, for accesses that overrun it. */

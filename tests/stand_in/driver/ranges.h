@@ -27,12 +27,19 @@ struct span {
     bool is_reservation;
 };
 
+#define HALF_ARENA ((size_t)1 << 43)
+extern char *arena;
 extern struct range *ranges;
 /* Changes whenever some access stops being allowed. */
 extern _Atomic uint64_t ranges_version;
 
 void reserve_arena(void);
-bool is_in_arena(const void *address); /* needs no lock */
+
+/* Needs no lock. */
+static inline bool is_in_arena(const void *address) {
+    return (uintptr_t)address - (uintptr_t)arena < 2 * HALF_ARENA;
+}
+
 /* NULL if there is no room. Unless it `reuses_soon`, an address stays a trap for long after it is freed. */
 struct span *take_span(size_t bytes, size_t alignment, bool reuses_soon);
 struct span *find_span(const void *address);

@@ -25,18 +25,20 @@ void assume_reach_of(CUcontext context) {
         *answers = (struct answers){ranges_version};
 }
 
-void learn_reach(const void *address, size_t bytes) {
+void learn_reach(const void *address, size_t bytes, const void *return_address) {
+    caller.instruction = (const char *)return_address - 1;
     pthread_mutex_lock(&driver_lock);
     const struct range *range = require_reach(running_context, address, bytes, false);
     known_reach[((uintptr_t)address >> REACH_SHIFT) % REACH_ENTRIES] =
         (struct reach){(uintptr_t)range->base, range->bytes};
     pthread_mutex_unlock(&driver_lock);
+    caller.instruction = NULL;
 }
 
 int locate_parts(const void *address, char **parts) {
     struct multicast_parts *known =
         &answers->multicast[(uintptr_t)address / MULTICAST_GRANULE % MULTICAST_ENTRIES];
-    REQUIRE((uintptr_t)address % MULTIMEM_BYTES == 0, "%s%p is misaligned", running_thread(), address);
+    REQUIRE((uintptr_t)address % MULTIMEM_BYTES == 0, "%p is misaligned", address);
     if ((uintptr_t)address - (uintptr_t)known->base >= known->bytes) {
         pthread_mutex_lock(&driver_lock);
         find_multicast_parts(running_context, address, known);
