@@ -1,7 +1,10 @@
 # The short way in. CMake does the building.
 BUILD ?= build
 CUDA ?= ON
+# A list, `native`, or `release` for everything from sm_80 to sm_120.
 CUDA_ARCHS ?= 80 90
+HIP ?= OFF
+HIP_ARCHS ?= gfx906 gfx908 gfx90a
 CMAKE_OPTIONS ?=
 JOBS ?= $(shell nproc)
 # Further MPI installations for `make bench`, as prefixes, and options for bench/compare.py.
@@ -14,7 +17,8 @@ MAKEFLAGS += --no-print-directory
 all:
 	@scripts/need $(firstword $(CC)):gcc /usr/include/stdio.h:libc6-dev cmake:cmake
 	@cmake -S . -B $(BUILD) --log-level=NOTICE -DCMAKE_RULE_MESSAGES=OFF -DCLIQ_CUDA=$(CUDA) \
-		-DCLIQ_CUDA_ARCHS="$(CUDA_ARCHS)" $(CMAKE_OPTIONS) >/dev/null
+		-DCLIQ_CUDA_ARCHS="$(CUDA_ARCHS)" -DCLIQ_HIP=$(HIP) -DCLIQ_HIP_ARCHS="$(HIP_ARCHS)" \
+		$(CMAKE_OPTIONS) >/dev/null
 	@echo "Building in $(BUILD)"
 	@cmake --build $(BUILD) -j $(JOBS) >/dev/null
 

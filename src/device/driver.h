@@ -151,6 +151,8 @@ struct cq_driver {
 /* The driver that the program has already loaded; NULL if there is none, unless it `must_load` one. */
 cliq_status cq_driver_find(bool must_load, const struct cq_driver **driver);
 
-/* Whether the program uses CUDA at all; cheap, and loads nothing. */
+/* `is_loaded` tells whether the program uses that platform at all; it is cheap, and loads nothing. */
 bool cq_cuda_is_loaded(void);
 cliq_status cq_cuda_load(const struct cq_driver **driver);
+bool cq_hip_is_loaded(void);
+cliq_status cq_hip_load(const struct cq_driver **driver);
