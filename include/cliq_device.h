@@ -105,8 +105,10 @@ CLIQ_DEVICE_FUNCTION_ void cliq_device_store_(uint64_t *word, uint64_t value) {
 CLIQ_DEVICE_FUNCTION_ uint64_t cliq_device_nanoseconds_() {
 #if defined(__gfx906__) || defined(__gfx908__) || defined(__gfx90a__)
     return 40 * __builtin_amdgcn_s_memrealtime();
-#else
+#elif defined(__HIP_DEVICE_COMPILE__)
     return 10 * (uint64_t)wall_clock64();
+#else
+    return 0; /* the compiler's pass for the host, in which HIP 5 declares no clock */
 #endif
 }
 
@@ -153,8 +155,8 @@ CLIQ_DEVICE_FUNCTION_ bool cliq_device_must_stop_(cliq_device_state_ *state) {
     return cliq_device_has_stopped_(state);
 }
 
-/* The host answers within milliseconds, unless the whole process has been stopped. Returns false. */
-CLIQ_DEVICE_FUNCTION_ bool cliq_device_give_up_(cliq_device_state_ *state, uint32_t reason, int value) {
+/* The host answers within milliseconds, unless the whole process has been stopped. */
+CLIQ_DEVICE_FUNCTION_ void cliq_device_give_up_(cliq_device_state_ *state, uint32_t reason, int value) {
     const uint64_t patience = 5000 * CLIQ_DEVICE_LOOK_PERIOD_;
     const uint64_t start = cliq_device_nanoseconds_();
     cliq_device_store_(&state->news->report, (uint64_t)(uint32_t)value << 32 | reason);
@@ -164,15 +166,16 @@ CLIQ_DEVICE_FUNCTION_ bool cliq_device_give_up_(cliq_device_state_ *state, uint3
         }
     }
     cliq_device_store_(&state->has_stopped, 1);
-    return false;
 }
 
 CLIQ_DEVICE_FUNCTION_ bool cliq_device_check_(cliq_device device, int peer, int channel) {
     if (peer < 0 || peer >= device.size)
-        return cliq_device_give_up_(device.state_, CLIQ_DEVICE_BAD_RANK_, peer);
-    if (channel < 0 || channel >= CLIQ_DEVICE_CHANNELS)
-        return cliq_device_give_up_(device.state_, CLIQ_DEVICE_BAD_CHANNEL_, channel);
-    return !cliq_device_has_stopped_(device.state_);
+        cliq_device_give_up_(device.state_, CLIQ_DEVICE_BAD_RANK_, peer);
+    else if (channel < 0 || channel >= CLIQ_DEVICE_CHANNELS)
+        cliq_device_give_up_(device.state_, CLIQ_DEVICE_BAD_CHANNEL_, channel);
+    else
+        return !cliq_device_has_stopped_(device.state_);
+    return false;
 }
 
 /* ---- Counting ---- */
@@ -220,9 +223,10 @@ CLIQ_DEVICE_FUNCTION_ bool cliq_device_await_(cliq_device device, int use, int c
             return false;
         const bool is_gone = cliq_device_load_(&state->news->gone) >> from & 1;
         /* The peer may have done its part just before it went. */
-        if ((is_gone || waited >= state->timeout) && cliq_device_load_(&own->arrived) < count)
-            return cliq_device_give_up_(state, is_gone ? CLIQ_DEVICE_PEER_GONE_ : CLIQ_DEVICE_PEER_LATE_,
-                                        from);
+        if ((is_gone || waited >= state->timeout) && cliq_device_load_(&own->arrived) < count) {
+            cliq_device_give_up_(state, is_gone ? CLIQ_DEVICE_PEER_GONE_ : CLIQ_DEVICE_PEER_LATE_, from);
+            return false;
+        }
     }
     return true;
 }

@@ -35,7 +35,7 @@ static void raise_report(struct cq_group *group, uint64_t report) {
     }
 }
 
-static void stop_kernels(const struct cq_lookout *lookout) {
+void cq_lookout_stop_kernels(const struct cq_lookout *lookout) {
     __atomic_store_n(&lookout->news->stop, 1, __ATOMIC_RELEASE);
 }
 
@@ -52,7 +52,7 @@ static uint64_t watch(void *context) {
         raise_report(group, report);
     if (!cq_fault(group) && !(gone & cq_rank_bit(group->rank)))
         return WATCH_PERIOD;
-    stop_kernels(lookout);
+    cq_lookout_stop_kernels(lookout);
     return CQ_NEVER;
 }
 
@@ -95,6 +95,6 @@ cliq_status cq_lookout_find(const struct cq_reach *reach, struct cliq_device_new
 /* The page itself lasts as long as any window of the context. */
 void cq_lookout_destroy(struct cq_lookout *lookout) {
     if (lookout)
-        stop_kernels(lookout);
+        cq_lookout_stop_kernels(lookout);
     free(lookout);
 }

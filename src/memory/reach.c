@@ -89,6 +89,11 @@ cliq_status cq_reach_create(struct cq_reach *reach, struct cq_mailbox *mailbox, 
     return CLIQ_OK;
 }
 
+void cq_reach_stop_kernels(const struct cq_reach *reach) {
+    if (reach->findings && reach->findings->lookout)
+        cq_lookout_stop_kernels(reach->findings->lookout);
+}
+
 void cq_reach_destroy(struct cq_reach *reach) {
     if (reach->findings)
         cq_lookout_destroy(reach->findings->lookout);

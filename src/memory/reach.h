@@ -7,6 +7,7 @@
 
 /* What is found out, or made, only when a window first needs it. */
 struct cq_findings {
+    cq_ranks reached; /* this rank has mapped their memory before */
     bool has_tried_fabric;
     bool uses_fabric;
     struct cq_lookout *lookout;
@@ -29,6 +30,9 @@ struct cq_reach {
 /* A step of set-up, for communicators in which every rank has a GPU. Returns a shared verdict; after an error
  * there is nothing to destroy. */
 cliq_status cq_reach_create(struct cq_reach *reach, struct cq_mailbox *mailbox, struct cq_gpu *gpu);
+/* Ends the waits of the program's own kernels, which freeing device memory would wait for. A zeroed reach is
+ * accepted. */
+void cq_reach_stop_kernels(const struct cq_reach *reach);
 /* After the keeper has stopped. Windows may outlive it. */
 void cq_reach_destroy(struct cq_reach *reach);
 

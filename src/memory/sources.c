@@ -11,7 +11,9 @@ bool cq_source_may_map(const struct cq_reach *reach) {
  */
 cliq_status cq_source_excuse(const struct cq_reach *reach, int rank, cliq_status status) {
     const struct cq_group *group = cq_reach_group(reach);
-    if (status != CLIQ_ERR_DEVICE || (reach->on_gpu & cq_rank_bit(rank)))
+    if (status == CLIQ_OK)
+        reach->findings->reached |= cq_rank_bit(rank);
+    if (status != CLIQ_ERR_DEVICE || ((reach->on_gpu | reach->findings->reached) & cq_rank_bit(rank)))
         return status;
     cq_log(&group->seat.settings, group->rank, "the memory of rank %d is out of reach: %s", rank, cq_error());
     return CLIQ_OK;
