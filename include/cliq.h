@@ -154,6 +154,8 @@ typedef struct cliq_options {
     double timeout; /* seconds that a call waits for its peers, or CLIQ_FOREVER; default: CLIQ_TIMEOUT */
     int gpu;        /* one of the three forms above */
     uint32_t flags; /* 0 */
+    size_t
+        multiprocessors; /* the most that a kernel of the communicator may use; all ranks take the lowest */
 } cliq_options;
 
 typedef struct cliq_fault {
@@ -173,6 +175,10 @@ cliq_status cliq_id_create(const cliq_options *options, cliq_id *id);
 /* Collective over the `size` processes or threads that pass the same id. */
 cliq_status cliq_comm_create(const cliq_id *id, int rank, int size, const cliq_options *options,
                              cliq_comm **comm);
+
+/* Makes all `size` ranks of a new communicator in this process, for one thread to drive. `gpus` has a value
+ * for each, as in cliq_options, or is NULL to give all that of the options. */
+cliq_status cliq_comm_create_all(int size, const int *gpus, const cliq_options *options, cliq_comm **comms);
 
 /* Gives every rank, in `all`, the `bytes` that each passes in `own`, in rank order. Returns 0 on success. */
 typedef int cliq_allgather_fn(void *context, const void *own, void *all, size_t bytes);
@@ -202,7 +208,7 @@ cliq_status cliq_comm_free(cliq_comm *comm);
 /* ---- Communicators made from others ----
  *
  * They stand alone: each has its own calls and its own fault, and may outlive its parent. Options that are
- * left at their default take the parent's timeout and GPU. */
+ * left at their default take the parent's. */
 
 #define CLIQ_NO_COLOR (-1)
 
@@ -244,15 +250,26 @@ cliq_status cliq_default_set(cliq_comm *comm);
 /* ---- Collectives ----
  *
  * Counts and offsets are in elements. Buffers must not overlap, except in the one way that a call names as
- * "in place". A buffer that only the root uses may be NULL elsewhere. Only all-reduce and barrier run on a
- * GPU. */
+ * "in place". A buffer that only the root uses may be NULL elsewhere.
+ *
+ * On a stream, buffers are any memory that the communicator's GPU can reach. The other two forms take host
+ * and device memory in any mix, once the caller's own work on it has finished. */
 
 /* Gives every rank, in `out`, the element-wise reduction of all ranks' `in`, taken in rank order. In place:
- * in == out. Device buffers lie in a window of this communicator. */
+ * in == out. */
 cliq_status cliq_allreduce(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type,
                            cliq_op op, cliq_when when);
 
-/* Likewise, but gives it to the root alone. */
+/* An all-reduce and the step that follows it in a transformer, on `rows` of `width` F32, F16 or BF16:
+ *     residual += the sum of all ranks' in
+ *     out = residual / sqrt(mean(residual^2) + epsilon) * weight
+ * The mean is that of a row, and `weight` is one row. A rank's buffers are all on the host or all on its GPU.
+ * In place: in == out. */
+cliq_status cliq_allreduce_rmsnorm(cliq_comm *comm, const void *in, void *out, void *residual,
+                                   const void *weight, size_t rows, size_t width, cliq_type type,
+                                   float epsilon, cliq_when when);
+
+/* As cliq_allreduce, but gives the result to the root alone. */
 cliq_status cliq_reduce(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type, cliq_op op,
                         int root, cliq_when when);
 /* `in` has a block of `count` for each rank, and each rank gets the reduction of its own block. In place:
@@ -270,7 +287,7 @@ cliq_status cliq_op_free(cliq_comm *comm, cliq_op op);
 cliq_status cliq_broadcast(cliq_comm *comm, void *data, size_t count, cliq_type type, int root,
                            cliq_when when);
 /* Likewise, when only the root knows the length. The root passes `*data` and `*bytes`. The others get
- * `*bytes`, and in `*data` new memory that they release with free(). */
+ * `*bytes`, and in `*data` new memory that they release with free(). Not for streams. */
 cliq_status cliq_broadcast_alloc(cliq_comm *comm, void **data, size_t *bytes, int root, cliq_when when);
 
 /* `out` gets a block of `count` from each rank, in rank order. In place: `in` is the rank's own block of
@@ -301,8 +318,12 @@ cliq_status cliq_barrier(cliq_comm *comm, cliq_when when);
 
 /* ---- Messages ----
  *
- * Between host buffers. Two messages from one rank to another that match the same receive arrive in the order
- * in which they were sent. Tags are 0 or more. Receives and probes have no deadline of their own. */
+ * Two messages from one rank to another that match the same receive arrive in the order
+ * in which they were sent. Tags are 0 or more. Receives and probes have no deadline of their own.
+ *
+ * Messages on streams are a series apart, which probes do not see. A receive there takes the next message
+ * from one rank, and must have its exact size and its tag, or CLIQ_ANY_TAG. A send there ends only once it
+ * has been received. Both have the communicator's deadline. */
 
 #define CLIQ_ANY_SOURCE (-1)
 #define CLIQ_ANY_TAG (-1)
@@ -333,6 +354,16 @@ cliq_status cliq_claim(cliq_comm *comm, int from, int tag, double seconds, cliq_
 /* Receives a message that was set aside, and sets `*message` to NULL. */
 cliq_status cliq_recv_claimed(cliq_comm *comm, cliq_message **message, void *data, size_t capacity,
                               cliq_when when);
+
+/* ---- Groups ----
+ *
+ * Between these two, the calling thread's calls on streams are only checked and noted. The outermost end
+ * queues them: the collectives first, taking the communicators in turn, and then all the messages, which go
+ * on together. So one thread can drive several ranks, and exchanges cannot deadlock. Calls that block are
+ * refused meanwhile. */
+
+cliq_status cliq_group_begin(void);
+cliq_status cliq_group_end(void);
 
 /* ---- Requests ----
  *

@@ -1,8 +1,8 @@
 file(GLOB sources CONFIGURE_DEPENDS base/*.c boot/*.c boot/launchers/*.c memory/*.c link/*.c coll/*.c api/*.c)
 add_library(cliq_objects OBJECT ${sources} reduce/types.c reduce/portable.c reduce/reduce.c device/gpu.c
-            device/driver.c device/nvml.c device/nvshmem.c)
+            device/driver.c device/progress.c device/reaper.c device/nvml.c device/nvshmem.c)
 target_include_directories(cliq_objects PRIVATE . ${PROJECT_SOURCE_DIR}/include)
-target_compile_options(cliq_objects PRIVATE -fno-semantic-interposition -fno-plt)
+target_compile_options(cliq_objects PRIVATE -fno-semantic-interposition -fno-plt -fno-math-errno)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   target_sources(cliq_objects PRIVATE reduce/neon.c)
@@ -39,7 +39,7 @@ set_target_properties(cliq PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PRO
 target_link_options(cliq PRIVATE -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/libcliq.map -Wl,-z,nodelete)
 foreach(library cliq cliq_static)
   target_include_directories(${library} INTERFACE ${PROJECT_SOURCE_DIR}/include)
-  target_link_libraries(${library} PUBLIC Threads::Threads PRIVATE ${CMAKE_DL_LIBS})
+  target_link_libraries(${library} PUBLIC Threads::Threads PRIVATE m ${CMAKE_DL_LIBS})
 endforeach()
 
 # For the command, and for tests of single layers.

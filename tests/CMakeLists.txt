@@ -1,7 +1,7 @@
 # Each NAME_test.c is a suite. Status 77 means that it was skipped; scripts/test then shows the reason.
 add_custom_target(suites DEPENDS cliq_command)
 
-add_library(test_support OBJECT support/harness.c support/program.c support/ranks.c support/reference.c
+add_library(test_support OBJECT support/harness.c support/norm.c support/program.c support/ranks.c support/reference.c
             support/runner.c)
 target_include_directories(test_support PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(test_support PUBLIC m ${CMAKE_DL_LIBS})
@@ -34,7 +34,7 @@ function(find_suites names folder)
   set(${names} ${sources} PARENT_SCOPE)
 endfunction()
 
-foreach(name allreduce argument collective descriptor family fault message request window)
+foreach(name allreduce argument collective descriptor family fault message norm request window)
   add_c_suite(${name} host ${name}_test.c cliq)
 endforeach()
 foreach(name reduce settings setup ticket)

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/grouping.h"
 #include "base/log.h"
 #include "base/machine.h"
 #include "boot/ending.h"
@@ -31,8 +32,23 @@ cliq_status cq_fail_no_streams(const cliq_comm *comm) {
     return CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "the communicator cannot use a GPU: %s", comm->why_no_streams);
 }
 
-bool cq_device_calls_are_idle(const cliq_comm *comm) {
+bool cq_device_calls_are_idle(cliq_comm *comm) {
     return !comm->has_streams || cq_streams_are_idle(&comm->streams);
+}
+
+static cliq_status start_relay(cliq_comm *comm) {
+    CQ_TRY(cq_comm_duplicate(comm, &(cliq_options){.gpu = CLIQ_GPU_NONE}, &comm->twin));
+    comm->blocks_through_host = true;
+    return cq_agree(&comm->group, cq_relay_start(&comm->streams, &comm->twin->host, &comm->twin->messages));
+}
+
+static cliq_status make_streams(cliq_comm *comm) {
+    CQ_TRY(cq_reach_create(&comm->reach, &comm->mailbox, comm->gpu));
+    const cliq_status verdict =
+        cq_streams_create(&comm->streams, &comm->reach, (struct cq_stream_options){comm->multiprocessors});
+    if (verdict != CLIQ_OK)
+        cq_reach_destroy(&comm->reach);
+    return verdict;
 }
 
 /* A GPU that the options name must work. One that merely was current may fail, which leaves all ranks with
@@ -53,14 +69,12 @@ static cliq_status set_up_gpu(cliq_comm *comm, int choice, const cliq_comm *pare
 
     cliq_status verdict = cq_agree(group, own);
     if (verdict == CLIQ_OK) {
-        verdict = cq_reach_create(&comm->reach, &comm->mailbox, comm->gpu);
-        if (verdict == CLIQ_OK && (verdict = cq_streams_create(&comm->streams, &comm->reach)) != CLIQ_OK)
-            cq_reach_destroy(&comm->reach);
+        verdict = make_streams(comm);
         fatal = is_named ? verdict : CLIQ_OK;
     }
     comm->has_streams = verdict == CLIQ_OK;
     if (comm->has_streams)
-        return CLIQ_OK;
+        return comm->streams.plan == CQ_BY_RELAY ? start_relay(comm) : CLIQ_OK;
     snprintf(comm->why_no_streams, sizeof comm->why_no_streams, "%s", cq_error());
     cq_log(&group->seat.settings, group->rank, "no GPU collectives: %s", comm->why_no_streams);
     /* A rank that gave up on a meeting must not go on to the next. */
@@ -88,6 +102,8 @@ static cliq_status set_up(cliq_comm *comm, const cliq_options *options, const cl
     CQ_TRY(
         cq_messages_create(&comm->messages, &comm->mailbox, comm->host.set->stream, comm->host.stream_from));
     CQ_TRY(set_up_family(comm, parent));
+    comm->multiprocessors =
+        options->multiprocessors || !parent ? options->multiprocessors : parent->multiprocessors;
     return set_up_gpu(comm, options->gpu, parent);
 }
 
@@ -102,12 +118,11 @@ static void close_comm(cliq_comm *comm) {
     if (comm->has_streams && comm->callbacks.has_thread) /* one may have queued a call just before leaving */
         cq_streams_drain(&comm->streams);
 
-    cq_group_close(&comm->group);
-    cq_messages_destroy(&comm->messages);
-    cq_mailbox_close(&comm->mailbox);
-    cq_host_destroy(&comm->host);
-
+    cq_keeper_stop(&comm->group);
     pthread_mutex_lock(&comm->lock);
+    if (comm->blocking)
+        cq_streams_destroy(comm->blocking);
+    free(comm->blocking);
     if (comm->has_streams) {
         cq_streams_destroy(&comm->streams);
         cq_reach_destroy(&comm->reach);
@@ -115,6 +130,13 @@ static void close_comm(cliq_comm *comm) {
     comm->has_streams = false;
     cq_reap_windows(comm);
     pthread_mutex_unlock(&comm->lock);
+
+    cq_group_close(&comm->group);
+    cq_messages_destroy(&comm->messages);
+    cq_mailbox_close(&comm->mailbox);
+    cq_host_destroy(&comm->host);
+    if (comm->twin)
+        close_comm(comm->twin);
     cq_comm_release(comm);
 }
 
@@ -190,8 +212,8 @@ cliq_status cliq_id_create(const cliq_options *options, cliq_id *id) {
     return CQ_RESULT(id_create(options, id));
 }
 
-static cliq_status comm_create(const cliq_id *id, int rank, int size, const cliq_options *given,
-                               cliq_comm **comm) {
+cliq_status cq_comm_create_by_id(const cliq_id *id, int rank, int size, const cliq_options *given,
+                                 cliq_comm **comm) {
     cliq_options options;
     struct cq_seat seat = {.rank = rank, .size = size};
     CQ_REQUIRE(comm, "comm is NULL");
@@ -206,7 +228,7 @@ static cliq_status comm_create(const cliq_id *id, int rank, int size, const cliq
 
 cliq_status cliq_comm_create(const cliq_id *id, int rank, int size, const cliq_options *options,
                              cliq_comm **comm) {
-    return CQ_RESULT(comm_create(id, rank, size, options, comm));
+    return CQ_RESULT(cq_comm_create_by_id(id, rank, size, options, comm));
 }
 
 int cliq_rank(const cliq_comm *comm) {
@@ -246,6 +268,7 @@ static cliq_status comm_free(cliq_comm *comm) {
     if (!comm)
         return CLIQ_OK;
     CQ_REQUIRE(!cq_is_worker_thread(&comm->callbacks), "a callback cannot free its own communicator");
+    CQ_REQUIRE(!cq_group_holds(comm), "this thread's open group has calls on the communicator; end it first");
     cq_default_forget(comm);
     close_comm(comm);
     return CLIQ_OK;

@@ -21,7 +21,13 @@ struct cliq_comm {
     struct cq_gpu *gpu; /* this rank's, or NULL */
     bool has_streams;   /* all ranks have a GPU, and these can work together; else see why_no_streams */
     struct cq_reach reach;
+    size_t multiprocessors;
     struct cq_streams streams;
+    cliq_comm *twin; /* on which a relay makes its calls */
+    /* Blocking and background calls on device memory, made when first needed. They have their own series, so
+     * that a call on a stream never waits for one. */
+    struct cq_streams *blocking;
+    bool blocks_through_host;
     char why_no_streams[CQ_MESSAGE_MAX];
 
     uint64_t world; /* random; the same for all that descend from one communicator */
@@ -39,11 +45,15 @@ struct cliq_comm {
  * so that the others learn of it. */
 cliq_status cq_comm_create(const struct cq_seat *seat, const cliq_options *options, const cliq_comm *parent,
                            cliq_status own, cliq_comm **result);
+cliq_status cq_comm_create_by_id(const cliq_id *id, int rank, int size, const cliq_options *given,
+                                 cliq_comm **comm);
 cliq_status cq_read_comm_options(const cliq_options *given, cliq_options *options);
+/* Collective. As cliq_comm_dup, for a communicator that is still being set up. */
+cliq_status cq_comm_duplicate(cliq_comm *comm, const cliq_options *options, cliq_comm **copy);
 void cq_default_forget(cliq_comm *comm);
 void cq_comm_release(cliq_comm *comm);
 /* Whether every call on device memory that was made outside a graph has finished. */
-bool cq_device_calls_are_idle(const cliq_comm *comm);
+bool cq_device_calls_are_idle(cliq_comm *comm);
 /* Unmaps the retired windows that nothing needs any more. Called under the lock. */
 void cq_reap_windows(cliq_comm *comm);
 
@@ -74,15 +84,6 @@ static inline cliq_status cq_check_seconds(double seconds) {
     CQ_REQUIRE(seconds >= 0 || seconds == CLIQ_FOREVER, "seconds is %g; give 0 or more, or CLIQ_FOREVER",
                seconds);
     return CLIQ_OK;
-}
-
-/* A communicator without a GPU does not ask. */
-CQ_INLINE bool cq_is_on_gpu(const cliq_comm *comm, const void *address) {
-    struct cq_pointer_facts facts;
-    if (!comm->gpu || !address)
-        return false;
-    comm->gpu->driver->describe_pointer(address, &facts);
-    return facts.kind == CQ_DEVICE_MEMORY;
 }
 
 /* Copies a caller's option struct, which may be older or newer than this library's, to a zeroed `known`. */

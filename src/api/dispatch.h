@@ -34,11 +34,13 @@ CQ_INLINE bool cq_overlap(uintptr_t a, size_t a_bytes, uintptr_t b, size_t b_byt
     return a < b + b_bytes && b < a + a_bytes && a_bytes && b_bytes;
 }
 
-/* Checks `in` and `out`, which may overlap only if in - out is `in_place_offset`. */
-CQ_INLINE cliq_status cq_check_buffers(const struct cq_call *call, size_t in_bytes, size_t out_bytes,
+/* Checks `in` and `out`, which may overlap only if in - out is `in_place_offset`, and notes their sizes. */
+CQ_INLINE cliq_status cq_check_buffers(struct cq_call *call, size_t in_bytes, size_t out_bytes,
                                        size_t in_place_offset) {
     const uintptr_t in = (uintptr_t)call->in;
     const uintptr_t out = (uintptr_t)call->out;
+    call->used[CQ_IN].bytes = in_bytes;
+    call->used[CQ_OUT].bytes = out_bytes;
     CQ_TRY(cq_check_buffer((struct cq_buffer){"in", call->in, in_bytes}, call->type));
     CQ_TRY(cq_check_buffer((struct cq_buffer){"out", call->out, out_bytes}, call->type));
     CQ_REQUIRE(in - out == in_place_offset || !cq_overlap(in, in_bytes, out, out_bytes),
@@ -46,35 +48,16 @@ CQ_INLINE cliq_status cq_check_buffers(const struct cq_call *call, size_t in_byt
     return CLIQ_OK;
 }
 
-cliq_status cq_submit(cliq_comm *comm, const struct cq_call *call, cq_host_collective *collective,
-                      cliq_request **request);
+/* Notes the host windows in which an all-reduce's buffers lie. */
+cliq_status cq_find_host_windows(cliq_comm *comm, struct cq_call *call);
 
-/* For host memory, now or in the background. */
-CQ_INLINE cliq_status cq_dispatch(cliq_comm *comm, const struct cq_call *call, cq_host_collective *collective,
+cliq_status cq_dispatch_slowly(cliq_comm *comm, const struct cq_call *call, cq_host_collective *on_host,
+                               cliq_when when);
+
+CQ_INLINE cliq_status cq_dispatch(cliq_comm *comm, const struct cq_call *call, cq_host_collective *on_host,
                                   cliq_when when) {
-    if (when.kind == CLIQ_WHEN_ASYNC)
-        return cq_submit(comm, call, collective, when.arg);
+    if (when.kind != CLIQ_WHEN_NOW || comm->gpu)
+        return cq_dispatch_slowly(comm, call, on_host, when);
     CQ_TRY(cq_collective_begin(comm));
-    return cq_collective_end(comm, cq_host_run(&comm->host, collective, call));
-}
-
-/* For a collective that has no form on a GPU. The flags say which buffers this rank uses. */
-CQ_INLINE cliq_status cq_dispatch_host_only(cliq_comm *comm, const struct cq_call *call, bool uses_in,
-                                            bool uses_out, cq_host_collective *collective, cliq_when when) {
-    if (CQ_UNLIKELY(when.kind == CLIQ_WHEN_STREAM || (uses_in && cq_is_on_gpu(comm, call->in)) ||
-                    (uses_out && cq_is_on_gpu(comm, call->out))))
-        return CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "only all-reduce and barrier take a stream or device memory");
-    return cq_dispatch(comm, call, collective, when);
-}
-
-cliq_status cq_dispatch_located(cliq_comm *comm, struct cq_call *call, cq_host_collective *collective,
-                                cliq_when when);
-
-/* For a collective that runs wherever its buffers lie. */
-CQ_INLINE cliq_status cq_dispatch_anywhere(cliq_comm *comm, struct cq_call *call,
-                                           cq_host_collective *collective, cliq_when when) {
-    if (when.kind == CLIQ_WHEN_STREAM || call->bytes >= comm->host.zero_copy_from ||
-        (comm->gpu && call->bytes))
-        return cq_dispatch_located(comm, call, collective, when);
-    return cq_dispatch(comm, call, collective, when);
+    return cq_collective_end(comm, cq_host_run(&comm->host, on_host, call));
 }

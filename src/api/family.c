@@ -55,6 +55,15 @@ static cliq_status gather_wishes(cliq_comm *comm, struct wish own, struct wish *
     return cq_gather_small(&comm->group, &own, sizeof own, all);
 }
 
+cliq_status cq_comm_duplicate(cliq_comm *comm, const cliq_options *options, cliq_comm **copy) {
+    struct wish wishes[CQ_MAX_RANKS];
+    struct members members = {comm, comm->group.size};
+    for (int rank = 0; rank < members.count; rank++)
+        members.rank[rank] = rank;
+    CQ_TRY(gather_wishes(comm, (struct wish){0}, wishes));
+    return create_child(&members, wishes[0].name, *options, copy);
+}
+
 static cliq_status split(cliq_comm *comm, int color, int key, const cliq_options *given, cliq_comm **part) {
     cliq_options options;
     struct wish wishes[CQ_MAX_RANKS];

@@ -1,18 +1,75 @@
 /* Sending, receiving and probing. */
+#include <stdlib.h>
+
 #include "api/request.h"
 
-static void complete(struct cq_transfer *transfer, cliq_status status, const char *explanation) {
-    cq_request_complete((cliq_request *)((char *)transfer - offsetof(cliq_request, transfer)), status,
-                        explanation);
+/* ---- Device memory off a stream goes through a copy on the host, so that it matches like any message ----
+ */
+
+static cliq_status make_copy(cliq_comm *comm, enum cq_request_kind kind, struct cq_transfer *transfer,
+                             void **device_data) {
+    struct cq_device_buffer buffer;
+    CQ_TRY(cq_buffer_inspect(comm->gpu, &comm->windows, "data", transfer->data, transfer->bytes, &buffer));
+    if (buffer.facts.kind != CQ_DEVICE_MEMORY)
+        return CLIQ_OK;
+    if (!(transfer->data = malloc(buffer.bytes)))
+        return cq_fail_memory("a copy of device memory");
+    const cliq_status status = kind == CQ_SEND_REQUEST
+                                   ? cq_gpu_copy(comm->gpu, transfer->data, buffer.address, buffer.bytes)
+                                   : CLIQ_OK;
+    if (status == CLIQ_OK)
+        *device_data = buffer.address;
+    else
+        free(transfer->data);
+    return status;
 }
+
+/* Returns `status`, unless the data cannot be delivered. */
+static cliq_status drop_copy(const cliq_comm *comm, enum cq_request_kind kind,
+                             const struct cq_transfer *transfer, void *device_data, cliq_status status) {
+    const bool has_arrived =
+        kind == CQ_RECEIVE_REQUEST && (status == CLIQ_OK || status == CLIQ_ERR_TRUNCATED);
+    const cliq_status copied =
+        cq_gpu_copy(comm->gpu, device_data, transfer->data,
+                    has_arrived ? cq_min(transfer->envelope.bytes, transfer->bytes) : 0);
+    free(transfer->data);
+    return copied == CLIQ_OK ? status : copied;
+}
+
+static void complete(struct cq_transfer *transfer, cliq_status status, const char *explanation) {
+    cliq_request *request = (cliq_request *)((char *)transfer - offsetof(cliq_request, transfer));
+    const cliq_status outcome =
+        request->device_data ? drop_copy(request->comm, request->kind, transfer, request->device_data, status)
+                             : status;
+    cq_request_complete(request, outcome, outcome == status ? explanation : cq_error());
+}
+
+/* ---- On a stream ---- */
+
+static cliq_status queue(cliq_comm *comm, enum cq_request_kind kind, const struct cq_transfer *transfer,
+                         void *stream) {
+    struct cq_stream_message message = {
+        .stream = stream, .peer = transfer->peer, .tag = transfer->tag, .is_send = kind == CQ_SEND_REQUEST};
+    if (!comm->has_streams)
+        return cq_fail_no_streams(comm);
+    CQ_REQUIRE(transfer->peer != CLIQ_ANY_SOURCE,
+               "from is CLIQ_ANY_SOURCE, but a receive on a stream names its source");
+    CQ_TRY(cq_streams_check_call(&comm->streams, &(struct cq_call){0}));
+    CQ_TRY(cq_buffer_inspect(comm->gpu, &comm->windows, "data", transfer->data, transfer->bytes,
+                             &message.buffer));
+    CQ_TRY(cq_buffer_check_reach(comm->gpu, "data", &message.buffer, stream));
+    CQ_TRY(cq_queue_message(comm, &message));
+    if (transfer->envelope_out)
+        *transfer->envelope_out = (cliq_envelope){transfer->peer, transfer->tag, transfer->bytes};
+    return CLIQ_OK;
+}
+
+/* ---- The calls ---- */
 
 CQ_INLINE cliq_status check_data(const cliq_comm *comm, const void *data, size_t bytes,
                                  const char *bytes_name, cliq_when when) {
     CQ_TRY(cq_check_when(comm, when));
     CQ_REQUIRE(data || bytes == 0, "data is NULL, but %s is %zu", bytes_name, bytes);
-    if (CQ_UNLIKELY(when.kind == CLIQ_WHEN_STREAM || (bytes && cq_is_on_gpu(comm, data))))
-        return CQ_FAIL(CLIQ_ERR_UNSUPPORTED,
-                       "messages take neither a stream nor device memory; copy to the host");
     return CLIQ_OK;
 }
 
@@ -27,20 +84,35 @@ CQ_INLINE cliq_status start(cliq_comm *comm, enum cq_request_kind kind, struct c
                                    : cq_receive(&comm->messages, transfer, claimed);
 }
 
-CQ_INLINE cliq_status run(cliq_comm *comm, enum cq_request_kind kind, struct cq_transfer *transfer,
-                          cliq_message *claimed, cliq_when when) {
-    if (when.kind == CLIQ_WHEN_NOW)
-        return start(comm, kind, transfer, claimed);
+static cliq_status start_in_background(cliq_comm *comm, enum cq_request_kind kind,
+                                       const struct cq_transfer *transfer, cliq_message *claimed,
+                                       void *device_data, cliq_request **result) {
     cliq_request *request;
     CQ_TRY(cq_request_create(comm, kind, sizeof *request, &request));
     request->transfer = *transfer;
     request->transfer.on_done = complete;
+    request->device_data = device_data;
     const cliq_status status = start(comm, kind, &request->transfer, claimed);
     if (status == CLIQ_OK)
-        *(cliq_request **)when.arg = request;
+        *result = request;
     else
         cq_request_destroy(request);
     return status;
+}
+
+CQ_INLINE cliq_status run(cliq_comm *comm, enum cq_request_kind kind, struct cq_transfer *transfer,
+                          cliq_message *claimed, cliq_when when) {
+    void *device_data = NULL;
+    if (when.kind == CLIQ_WHEN_STREAM)
+        return queue(comm, kind, transfer, when.arg);
+    if (comm->gpu)
+        CQ_TRY(make_copy(comm, kind, transfer, &device_data));
+    const bool blocks = when.kind == CLIQ_WHEN_NOW;
+    const cliq_status status =
+        blocks ? start(comm, kind, transfer, claimed)
+               : start_in_background(comm, kind, transfer, claimed, device_data, when.arg);
+    return device_data && (blocks || status != CLIQ_OK) ? drop_copy(comm, kind, transfer, device_data, status)
+                                                        : status;
 }
 
 static cliq_status send_message(cliq_comm *comm, const void *data, size_t bytes, int to, int tag,
@@ -97,6 +169,7 @@ cliq_status cliq_claim(cliq_comm *comm, int from, int tag, double seconds, cliq_
 static cliq_status receive_claimed(cliq_comm *comm, cliq_message **message, void *data, size_t capacity,
                                    cliq_when when) {
     CQ_TRY(check_data(comm, data, capacity, "capacity", when));
+    CQ_REQUIRE(when.kind != CLIQ_WHEN_STREAM, "when is a stream, but the message was not sent on one");
     CQ_REQUIRE(message && *message, "message is NULL; get one from cliq_claim");
     const cliq_status status =
         run(comm, CQ_RECEIVE_REQUEST, &(struct cq_transfer){.data = data, capacity}, *message, when);

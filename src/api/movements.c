@@ -13,8 +13,8 @@ CQ_INLINE cliq_status prepare(const cliq_comm *comm, enum cq_kind kind, size_t c
 
 static cliq_status barrier(cliq_comm *comm, cliq_when when) {
     CQ_TRY(cq_check_when(comm, when));
-    return cq_dispatch_anywhere(comm, &(struct cq_call){.signature = cq_signature(CQ_BARRIER, 0, 0, 0)},
-                                cq_host_barrier, when);
+    return cq_dispatch(comm, &(struct cq_call){.signature = cq_signature(CQ_BARRIER, 0, 0, 0)},
+                       cq_host_barrier, when);
 }
 
 cliq_status cliq_barrier(cliq_comm *comm, cliq_when when) {
@@ -23,10 +23,17 @@ cliq_status cliq_barrier(cliq_comm *comm, cliq_when when) {
 
 /* ---- Broadcasts ---- */
 
+/* The one buffer is the root's input and the others' output. */
+CQ_INLINE void use_data(const cliq_comm *comm, struct cq_call *call) {
+    call->in = call->out;
+    call->used[comm->group.rank == call->root ? CQ_IN : CQ_OUT].bytes = call->bytes;
+}
+
 static cliq_status broadcast(cliq_comm *comm, struct cq_call *call, size_t count, cliq_when when) {
     CQ_TRY(prepare(comm, CQ_BROADCAST, count, when, call));
     CQ_TRY(cq_check_buffer((struct cq_buffer){"data", call->out, call->bytes}, call->type));
-    return cq_dispatch_host_only(comm, call, false, true, cq_host_broadcast, when);
+    use_data(comm, call);
+    return cq_dispatch(comm, call, cq_host_broadcast, when);
 }
 
 cliq_status cliq_broadcast(cliq_comm *comm, void *data, size_t count, cliq_type type, int root,
@@ -38,6 +45,7 @@ cliq_status cliq_broadcast(cliq_comm *comm, void *data, size_t count, cliq_type 
 static cliq_status broadcast_alloc(cliq_comm *comm, void **data, size_t *bytes, int root, cliq_when when) {
     struct cq_call call = {.type = CLIQ_BYTE, .root = root, .new_data = data, .new_bytes = bytes};
     CQ_TRY(prepare(comm, CQ_BROADCAST_ALLOC, 0, when, &call));
+    CQ_REQUIRE(when.kind != CLIQ_WHEN_STREAM, "when is a stream, on which all ranks must know the length");
     CQ_REQUIRE(data, "data is NULL; give the address of a pointer");
     CQ_REQUIRE(bytes, "bytes is NULL");
     if (comm->group.rank == root) {
@@ -48,7 +56,8 @@ static cliq_status broadcast_alloc(cliq_comm *comm, void **data, size_t *bytes, 
         *data = NULL;
         *bytes = 0;
     }
-    return cq_dispatch_host_only(comm, &call, false, true, cq_host_broadcast_alloc, when);
+    use_data(comm, &call);
+    return cq_dispatch(comm, &call, cq_host_broadcast_alloc, when);
 }
 
 cliq_status cliq_broadcast_alloc(cliq_comm *comm, void **data, size_t *bytes, int root, cliq_when when) {
@@ -75,7 +84,7 @@ CQ_INLINE cliq_status move_even(cliq_comm *comm, enum cq_kind kind, struct cq_ca
     const size_t own_block = call->bytes * (size_t)comm->group.rank;
     CQ_TRY(cq_check_buffers(call, in_bytes, out_bytes,
                             (in == ONE ? own_block : 0) - (out == ONE ? own_block : 0)));
-    return cq_dispatch_host_only(comm, call, in_bytes, out_bytes, collective, when);
+    return cq_dispatch(comm, call, collective, when);
 }
 
 cliq_status cliq_allgather(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type,
@@ -118,6 +127,18 @@ static cliq_status read_blocks(const cliq_comm *comm, struct cq_buffer *buffer, 
     return cq_check_buffer(*buffer, type);
 }
 
+static struct cq_extent extent_of(const struct cq_blocks *blocks, int size) {
+    size_t begin = SIZE_MAX;
+    size_t end = 0;
+    for (int rank = 0; rank < size; rank++) {
+        if (blocks->bytes[rank]) {
+            begin = cq_min(begin, blocks->at[rank]);
+            end = cq_max(end, blocks->at[rank] + blocks->bytes[rank]);
+        }
+    }
+    return end ? (struct cq_extent){begin, end - begin} : (struct cq_extent){0};
+}
+
 /* The first of `count` blocks of `out` that overlaps the bytes at `address`, or CQ_NOBODY. */
 static int find_overlap(const struct cq_call *call, int count, uintptr_t address, size_t bytes) {
     const struct cq_blocks *blocks = call->blocks[CQ_OUT];
@@ -155,7 +176,9 @@ static cliq_status allgatherv(cliq_comm *comm, struct cq_call *call, const size_
     CQ_REQUIRE((uintptr_t)call->in == (uintptr_t)call->out + blocks.at[comm->group.rank] ||
                    find_overlap(call, comm->group.size, (uintptr_t)call->in, call->bytes) == CQ_NOBODY,
                "in overlaps out, but is not this rank's own block");
-    return cq_dispatch_host_only(comm, call, call->bytes, out.bytes, cq_host_allgatherv, when);
+    call->used[CQ_IN].bytes = call->bytes;
+    call->used[CQ_OUT] = extent_of(&blocks, comm->group.size);
+    return cq_dispatch(comm, call, cq_host_allgatherv, when);
 }
 
 cliq_status cliq_allgatherv(cliq_comm *comm, const void *in, void *out, const size_t *counts,
@@ -172,6 +195,7 @@ static cliq_status alltoallv(cliq_comm *comm, struct cq_call *call, const size_t
     for (int side = CQ_IN; side <= CQ_OUT; side++) {
         CQ_TRY(read_blocks(comm, &buffers[side], counts[side], offsets[side], call->type, &blocks[side]));
         call->blocks[side] = &blocks[side];
+        call->used[side] = extent_of(&blocks[side], comm->group.size);
     }
     CQ_TRY(check_blocks_apart(call, comm->group.size));
     const uintptr_t in = (uintptr_t)call->in;
@@ -181,8 +205,7 @@ static cliq_status alltoallv(cliq_comm *comm, struct cq_call *call, const size_t
         CQ_REQUIRE(find_overlap(call, comm->group.size, in + blocks[CQ_IN].at[rank],
                                 blocks[CQ_IN].bytes[rank]) == CQ_NOBODY,
                    "block %d of in overlaps out; keep them apart", rank);
-    return cq_dispatch_host_only(comm, call, buffers[CQ_IN].bytes, buffers[CQ_OUT].bytes, cq_host_alltoallv,
-                                 when);
+    return cq_dispatch(comm, call, cq_host_alltoallv, when);
 }
 
 cliq_status cliq_alltoallv(cliq_comm *comm, const void *in, const size_t *in_counts, const size_t *in_offsets,

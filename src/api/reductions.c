@@ -1,4 +1,5 @@
 /* The collectives that reduce, and their operations. */
+#include <float.h>
 #include <stdlib.h>
 
 #include "api/dispatch.h"
@@ -87,7 +88,9 @@ CQ_INLINE cliq_status prepare(cliq_comm *comm, enum cq_kind kind, size_t count, 
 static cliq_status allreduce(cliq_comm *comm, struct cq_call *call, size_t count, cliq_when when) {
     CQ_TRY(prepare(comm, CQ_ALLREDUCE, count, when, call));
     CQ_TRY(cq_check_buffers(call, call->bytes, call->bytes, 0));
-    return cq_dispatch_anywhere(comm, call, cq_host_allreduce, when);
+    if (call->bytes >= comm->host.zero_copy_from && when.kind != CLIQ_WHEN_STREAM)
+        CQ_TRY(cq_find_host_windows(comm, call));
+    return cq_dispatch(comm, call, cq_host_allreduce, when);
 }
 
 cliq_status cliq_allreduce(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type,
@@ -96,12 +99,56 @@ cliq_status cliq_allreduce(cliq_comm *comm, const void *in, void *out, size_t co
         allreduce(comm, &(struct cq_call){.in = in, .out = out, .type = type, .op = op}, count, when));
 }
 
+static cliq_status check_norm(const struct cq_call *call) {
+    const struct cq_norm *norm = call->norm;
+    const struct cq_buffer buffers[CQ_BUFFERS] = {
+        {"in", call->in, call->bytes},
+        {"out", call->out, call->bytes},
+        {"residual", norm->residual, call->bytes},
+        {"weight", norm->weight, call->bytes ? norm->width * cq_types[call->type].size : 0}};
+    CQ_REQUIRE(call->type >= CLIQ_F16 && call->type <= CLIQ_F32, "type is %s; give f32, f16 or bf16",
+               cq_type_name(call->type));
+    CQ_REQUIRE(norm->epsilon >= 0 && norm->epsilon <= FLT_MAX, "epsilon is %g; give 0 or more",
+               norm->epsilon);
+    for (int i = CQ_RESIDUAL; i < CQ_BUFFERS; i++) {
+        CQ_TRY(cq_check_buffer(buffers[i], call->type));
+        for (int j = i == CQ_WEIGHT ? CQ_OUT : CQ_IN; j < i; j++)
+            CQ_REQUIRE(!cq_overlap((uintptr_t)buffers[i].address, buffers[i].bytes,
+                                   (uintptr_t)buffers[j].address, buffers[j].bytes),
+                       "%s and %s overlap; keep them apart", buffers[j].name, buffers[i].name);
+    }
+    return CLIQ_OK;
+}
+
+static cliq_status allreduce_rmsnorm(cliq_comm *comm, struct cq_call *call, size_t rows, cliq_when when) {
+    const size_t width = call->norm->width;
+    size_t count;
+    if (__builtin_mul_overflow(rows, width, &count))
+        count = SIZE_MAX;
+    CQ_TRY(prepare(comm, CQ_ALLREDUCE_RMSNORM, count, when, call));
+    CQ_REQUIRE(width >= 1 && width <= INT32_MAX, "width is %zu; give 1 to %d", width, INT32_MAX);
+    call->signature = cq_with_root(call->signature, (int)width);
+    CQ_TRY(cq_check_buffers(call, call->bytes, call->bytes, 0));
+    CQ_TRY(check_norm(call));
+    if (call->bytes >= comm->host.zero_copy_from && when.kind != CLIQ_WHEN_STREAM)
+        CQ_TRY(cq_find_host_windows(comm, call));
+    return cq_dispatch(comm, call, cq_host_allreduce_rmsnorm, when);
+}
+
+cliq_status cliq_allreduce_rmsnorm(cliq_comm *comm, const void *in, void *out, void *residual,
+                                   const void *weight, size_t rows, size_t width, cliq_type type,
+                                   float epsilon, cliq_when when) {
+    const struct cq_norm norm = {residual, weight, width, epsilon};
+    struct cq_call call = {.in = in, .out = out, .type = type, .op = CLIQ_SUM, .norm = &norm};
+    return CQ_RESULT(allreduce_rmsnorm(comm, &call, rows, when));
+}
+
 static cliq_status reduce(cliq_comm *comm, struct cq_call *call, size_t count, cliq_when when) {
     CQ_TRY(prepare(comm, CQ_REDUCE, count, when, call));
     CQ_TRY(cq_check_rank(comm, "root", call->root));
     const bool is_root = comm->group.rank == call->root;
     CQ_TRY(cq_check_buffers(call, call->bytes, is_root ? call->bytes : 0, 0));
-    return cq_dispatch_host_only(comm, call, true, is_root, cq_host_reduce, when);
+    return cq_dispatch(comm, call, cq_host_reduce, when);
 }
 
 cliq_status cliq_reduce(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type, cliq_op op,
@@ -114,7 +161,7 @@ static cliq_status reduce_scatter(cliq_comm *comm, struct cq_call *call, size_t 
     CQ_TRY(prepare(comm, CQ_REDUCE_SCATTER, count, when, call));
     CQ_TRY(cq_check_buffers(call, call->bytes * (size_t)comm->group.size, call->bytes,
                             -(call->bytes * (size_t)comm->group.rank)));
-    return cq_dispatch_host_only(comm, call, true, true, cq_host_reduce_scatter, when);
+    return cq_dispatch(comm, call, cq_host_reduce_scatter, when);
 }
 
 cliq_status cliq_reduce_scatter(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type,

@@ -1,7 +1,7 @@
 /* Calls that go on in the background. */
 #pragma once
 
-#include "api/comm.h"
+#include "api/grouping.h"
 
 enum cq_request_kind { CQ_COLLECTIVE_REQUEST, CQ_SEND_REQUEST, CQ_RECEIVE_REQUEST };
 
@@ -10,6 +10,7 @@ enum cq_request_kind { CQ_COLLECTIVE_REQUEST, CQ_SEND_REQUEST, CQ_RECEIVE_REQUES
 struct cliq_request {
     struct cq_task task; /* first that of a collective, then that of the callback */
     struct cq_transfer transfer;
+    void *device_data; /* for which the transfer has a copy in host memory */
     enum cq_request_kind kind;
     cliq_comm *comm;
 
@@ -38,5 +39,8 @@ CQ_INLINE cliq_status cq_check_when(const cliq_comm *comm, cliq_when when) {
     CQ_REQUIRE(when.flags == 0 && when.kind <= CLIQ_WHEN_STREAM,
                "when has kind %u and flags %#x; give CLIQ_NOW, cliq_async(&request) or cliq_on(stream)",
                when.kind, when.flags);
+    if (CQ_UNLIKELY(atomic_load_explicit(&cq_open_groups, memory_order_relaxed)) &&
+        when.kind == CLIQ_WHEN_NOW)
+        return cq_check_may_block();
     return CLIQ_OK;
 }

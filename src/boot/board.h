@@ -31,7 +31,13 @@ struct cq_place {
     struct cq_job_rank job_rank;
 };
 
-enum cq_letter_channel { CQ_USER_CHANNEL, CQ_LIBRARY_CHANNEL, CQ_CHANNELS };
+enum cq_letter_channel {
+    CQ_USER_CHANNEL,
+    CQ_LIBRARY_CHANNEL,
+    CQ_STREAM_CHANNEL,   /* about the buffers of calls on streams */
+    CQ_BLOCKING_CHANNEL, /* and of the other calls on device memory */
+    CQ_CHANNELS
+};
 
 struct cq_member {
     alignas(CQ_APART) _Atomic uint32_t life; /* a robust futex; see keeper.h */

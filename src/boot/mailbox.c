@@ -74,16 +74,11 @@ static cliq_status post(const struct transfer *transfer) {
     }
 }
 
-static cliq_status try_send(void *context) {
-    const struct transfer *transfer = context;
+static cliq_status post_and_count(const struct transfer *transfer) {
     struct cq_group *group = transfer->mailbox->group;
     struct cq_member *receiver = cq_member(group, transfer->peer);
     _Atomic uint32_t *sent = &receiver->letters_sent[transfer->channel][group->rank];
     _Atomic uint32_t *taken = &receiver->letters_taken[transfer->channel][group->rank];
-    CQ_TRY(cq_fault_check(group));
-    if (cq_is_gone(group, transfer->peer))
-        return cq_raise_gone(group, transfer->peer, "fd_send");
-
     pthread_mutex_lock(&transfer->mailbox->lock);
     const cliq_status status = *sent - *taken < MOST_UNRECEIVED ? post(transfer) : CLIQ_PENDING;
     if (status == CLIQ_OK)
@@ -92,6 +87,20 @@ static cliq_status try_send(void *context) {
     if (status == CLIQ_OK)
         cq_bell_ring(&receiver->bell);
     return status;
+}
+
+static cliq_status try_send(void *context) {
+    const struct transfer *transfer = context;
+    struct cq_group *group = transfer->mailbox->group;
+    CQ_TRY(cq_fault_check(group));
+    if (cq_is_gone(group, transfer->peer))
+        return cq_raise_gone(group, transfer->peer, "fd_send");
+    return post_and_count(transfer);
+}
+
+cliq_status cq_mailbox_post(struct cq_mailbox *mailbox, enum cq_letter_channel channel, int to, void *header,
+                            size_t bytes, int fd) {
+    return post_and_count(&(struct transfer){mailbox, channel, to, {header, bytes}, .fd = fd});
 }
 
 static cliq_status send_letter(struct transfer *transfer) {
@@ -152,15 +161,11 @@ static cliq_status take(struct transfer *transfer) {
     return CLIQ_OK;
 }
 
-static cliq_status try_receive(void *context) {
-    struct transfer *transfer = context;
+static cliq_status take_and_count(struct transfer *transfer) {
     struct cq_group *group = transfer->mailbox->group;
     struct cq_member *own = cq_member(group, group->rank);
     _Atomic uint32_t *sent = &own->letters_sent[transfer->channel][transfer->peer];
     _Atomic uint32_t *taken = &own->letters_taken[transfer->channel][transfer->peer];
-    CQ_TRY(cq_fault_check(group));
-    const bool is_gone = cq_is_gone(group, transfer->peer);
-
     pthread_mutex_lock(&transfer->mailbox->lock);
     const cliq_status status = *sent != *taken ? take(transfer) : CLIQ_PENDING;
     if (status == CLIQ_OK)
@@ -168,7 +173,24 @@ static cliq_status try_receive(void *context) {
     pthread_mutex_unlock(&transfer->mailbox->lock);
     if (status == CLIQ_OK)
         cq_bell_ring(&cq_member(group, transfer->peer)->bell);
+    return status;
+}
+
+static cliq_status try_receive(void *context) {
+    struct transfer *transfer = context;
+    struct cq_group *group = transfer->mailbox->group;
+    CQ_TRY(cq_fault_check(group));
+    const bool is_gone = cq_is_gone(group, transfer->peer);
+    const cliq_status status = take_and_count(transfer);
     return status == CLIQ_PENDING && is_gone ? cq_raise_gone(group, transfer->peer, "fd_recv") : status;
+}
+
+cliq_status cq_mailbox_take(struct cq_mailbox *mailbox, enum cq_letter_channel channel, int from,
+                            void *header, size_t bytes, int *fd) {
+    struct transfer transfer = {mailbox, channel, from, {header, bytes}, .fd = CQ_NO_FD};
+    const cliq_status status = take_and_count(&transfer);
+    *fd = transfer.fd;
+    return status;
 }
 
 cliq_status cq_mailbox_receive(struct cq_mailbox *mailbox, int from, uint64_t span, void *header,

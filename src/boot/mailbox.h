@@ -23,6 +23,14 @@ cliq_status cq_mailbox_send(struct cq_mailbox *mailbox, int to, const void *head
 cliq_status cq_mailbox_receive(struct cq_mailbox *mailbox, int from, uint64_t span, void *header,
                                size_t capacity, size_t *bytes, int *fd);
 
+/* For the library's own threads. These give CLIQ_PENDING instead of waiting, and neither heed nor raise a
+ * fault.
+ */
+cliq_status cq_mailbox_post(struct cq_mailbox *mailbox, enum cq_letter_channel channel, int to, void *header,
+                            size_t bytes, int fd);
+cliq_status cq_mailbox_take(struct cq_mailbox *mailbox, enum cq_letter_channel channel, int from,
+                            void *header, size_t bytes, int *fd);
+
 #define CQ_NOBODY (-1)
 
 /* A step of a collective call: sends `fd` to the ranks `to`, and receives one from `from` unless that is

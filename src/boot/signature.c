@@ -26,7 +26,7 @@ struct cq_phrase cq_signature_phrase(struct cq_signature signature) {
     const char *op = cq_op_name(field(signature.what, 0, CQ_TYPE_SHIFT));
     const uint64_t root = signature.what >> CQ_ROOT_SHIFT;
     const struct cq_phrase data = cq_phrase("count %" PRIu64 ", %s", count, type);
-    switch (field(signature.what, CQ_KIND_SHIFT, CQ_ROOT_SHIFT)) {
+    switch (cq_kind_of(signature)) {
     case CQ_SET_UP: return cq_phrase("set-up");
     case CQ_SPLIT: return cq_phrase("comm_split");
     case CQ_HOST_WINDOW: return cq_phrase("win_create(%" PRIu64 " bytes, host)", count);
@@ -43,6 +43,10 @@ struct cq_phrase cq_signature_phrase(struct cq_signature signature) {
     case CQ_SCATTER: return cq_phrase("scatter(%s, root %" PRIu64 ")", data.text, root);
     case CQ_ALLTOALL: return cq_phrase("alltoall(%s)", data.text);
     case CQ_ALLTOALLV: return cq_phrase("alltoallv(%s)", type);
+    case CQ_ALLREDUCE_RMSNORM:
+        return root ? cq_phrase("allreduce_rmsnorm(%s, width %" PRIu64 ")", data.text, root)
+                    : cq_phrase("allreduce_rmsnorm(%s)", data.text);
+    case CQ_MESSAGE: return cq_phrase("a message (%" PRIu64 " bytes, tag %" PRIu64 ")", count, root);
     default: return cq_phrase("an unknown call");
     }
 }

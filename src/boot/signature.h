@@ -20,6 +20,8 @@ enum cq_kind {
     CQ_SCATTER,
     CQ_ALLTOALL,
     CQ_ALLTOALLV,
+    CQ_ALLREDUCE_RMSNORM, /* has the width of a row in place of a root */
+    CQ_MESSAGE,           /* on a stream; has the tag there */
     CQ_KIND_END
 };
 
@@ -40,6 +42,10 @@ CQ_INLINE struct cq_signature cq_with_root(struct cq_signature signature, int ro
 
 /* In the place of a root, CQ_DEVICE_WINDOW has the window's flags, or this for cliq_win_get_device. */
 enum { CQ_VIEW_OF_WINDOW = 1 << 16 };
+
+CQ_INLINE enum cq_kind cq_kind_of(struct cq_signature signature) {
+    return (enum cq_kind)(signature.what >> CQ_KIND_SHIFT & ((1U << (CQ_ROOT_SHIFT - CQ_KIND_SHIFT)) - 1));
+}
 
 CQ_INLINE bool cq_signatures_equal(struct cq_signature a, struct cq_signature b) {
     return ((a.count ^ b.count) | (a.what ^ b.what)) == 0;

@@ -1,64 +1,31 @@
-/* Choosing how a communicator's GPUs cooperate, and making and freeing what they need for it. */
-#include <string.h>
+/* Making and freeing what a series of calls on streams needs. */
+#include <stdlib.h>
 
-#include "base/log.h"
 #include "base/machine.h"
 #include "base/shared.h"
-#include "boot/meet.h"
 #include "coll/gpu.h"
 
 /* How long a rank that frees its communicator lets its queued calls run before it withdraws from them. */
 #define DRAIN_GRACE (50 * CQ_MILLISECOND)
 
-enum { COMMUNICATORS_AT_ONCE = 4 };
-
-struct gpu_row {
-    unsigned char uuid[16];
-    uint64_t context_id;
-    uint32_t granularity;
-    uint16_t multiprocessors;
-    uint16_t hardware_queues;
-};
-_Static_assert(sizeof(struct gpu_row) <= CQ_PACKET_BYTES, "a row travels in one packet");
-
-static void choose_plan(struct cq_streams *streams, const struct gpu_row *rows) {
-    const int size = streams->group->size;
-    streams->most_blocks = CQ_MOST_BLOCKS;
-    streams->hardware_queues = rows[0].hardware_queues;
-    for (int rank = 0; rank < size; rank++) {
-        int on_gpu = 0;
-        int in_context = 0;
-        for (int other = 0; other < size; other++) {
-            on_gpu += memcmp(rows[rank].uuid, rows[other].uuid, sizeof rows->uuid) == 0;
-            in_context += rows[rank].context_id == rows[other].context_id;
-        }
-        /* Links between GPUs are filled by few blocks, which leaves room for other communicators' kernels. If
-         * two of those each filled one GPU, they would wait for each other. */
-        const size_t shares = on_gpu < size ? COMMUNICATORS_AT_ONCE : 1;
-        const size_t resident =
-            (size_t)rows[rank].multiprocessors * CQ_RESIDENT_BLOCKS / cq_max((size_t)on_gpu * shares, 1);
-        streams->is_delegated |= on_gpu > in_context || resident == 0;
-        streams->most_blocks = (unsigned)cq_min(streams->most_blocks, resident);
-        streams->granularity = cq_max(streams->granularity, rows[rank].granularity);
-        if (in_context > streams->most_in_context)
-            streams->most_in_context = in_context;
-        if (rows[rank].hardware_queues < streams->hardware_queues)
-            streams->hardware_queues = rows[rank].hardware_queues;
-    }
-    const uint64_t setting = streams->group->seat.settings.value[CQ_SET_GPU_ONE_SHOT];
-    streams->one_shot_most = setting != CQ_UNSET ? setting : 512 * CQ_KIB / cq_max((size_t)size, 2);
+static uint32_t place(size_t *end, size_t bytes) {
+    const size_t start = cq_round_up(*end, CQ_APART);
+    *end = start + bytes;
+    return (uint32_t)start;
 }
 
 /* Returns the size of a rank's control memory. */
 static size_t lay_out_control(const struct cq_streams *streams, struct cq_control_layout *layout) {
     const size_t size = (size_t)streams->group->size;
-    const size_t meeting_ranks = streams->is_delegated ? 0 : size;
-    layout->calls = cq_round_up(sizeof(struct cq_control), CQ_APART);
-    layout->done = layout->calls + 2 * meeting_ranks * streams->most_blocks * sizeof(struct cq_device_call);
-    layout->packets =
-        cq_round_up(layout->done + meeting_ranks * streams->most_blocks * sizeof(uint64_t), CQ_APART);
-    layout->units = cq_round_up(cq_divide_up(streams->one_shot_most, CQ_UNIT_BYTES), CQ_BLOCK_THREADS);
-    return layout->packets + 2 * meeting_ranks * layout->units * 2 * CQ_UNIT_BYTES;
+    const size_t meeting = streams->plan == CQ_SIDE_BY_SIDE ? size : 0;
+    const struct cq_gpu_limits *limits = &streams->limits;
+    size_t end = sizeof(struct cq_control);
+    layout->mappings = place(&end, size * CQ_SEGMENTS * 2 * sizeof(uint64_t));
+    layout->pairs = place(&end, (size - meeting) * size * sizeof(struct cq_pair));
+    layout->calls = place(&end, 2 * meeting * limits->blocks * sizeof(struct cq_device_call));
+    layout->done = place(&end, meeting * limits->blocks * sizeof(uint64_t));
+    layout->packets = place(&end, 2 * meeting * limits->packet_blocks * CQ_BLOCK_UNITS * 2 * CQ_UNIT_BYTES);
+    return end;
 }
 
 static cliq_status make_local_parts(struct cq_streams *streams, int board_fd, size_t board_bytes) {
@@ -72,83 +39,95 @@ static cliq_status make_local_parts(struct cq_streams *streams, int board_fd, si
     CQ_TRY(cq_gpu_enter(gpu, &visit));
     cliq_status status = cq_gpu_pin_shared(gpu, board_fd, board_bytes, &host_view, &device_view);
     if (status == CLIQ_OK)
-        status = gpu->driver->create_event(&streams->latest_call);
+        status = cq_progress_create(&streams->progress, gpu->driver);
     if (status == CLIQ_OK)
         status = gpu->driver->create_event(&streams->latest_captured_call);
+    if (status == CLIQ_OK)
+        status = gpu->driver->create_event(&streams->junction);
     cq_gpu_leave(&visit);
     streams->board = host_view;
     streams->launch.board = device_view;
     return status;
 }
 
+static cliq_status make_control(struct cq_streams *streams, const struct cq_reach *reach, cliq_status own) {
+    struct cq_region *region = &streams->control;
+    uint64_t anchors[CQ_MAX_RANKS];
+    CQ_TRY(cq_region_create_device(region, reach, lay_out_control(streams, &streams->launch.layout),
+                                   CQ_FOR_FLAGS, own));
+    if (!region->is_whole) {
+        streams->plan = CQ_BY_RELAY;
+        cq_region_destroy(region);
+        return CLIQ_OK;
+    }
+    struct cq_control *control = (struct cq_control *)cq_region_part(region, streams->group->rank);
+    streams->launch.control = control;
+    own = cq_gpu_copy(streams->gpu, control->of, region->part, sizeof control->of);
+    CQ_TRY(cq_reach_gather(reach, own, &(uint64_t){(uintptr_t)control}, sizeof *anchors, anchors));
+    streams->anchor = anchors[0];
+    return CLIQ_OK;
+}
+
 static cliq_status make_parts(struct cq_streams *streams, const struct cq_reach *reach) {
-    struct cq_mailbox *mailbox = reach->mailbox;
     const size_t board_bytes = cq_round_up(offsetof(struct cq_stream_board, member) +
                                                (size_t)streams->group->size * sizeof(struct cq_stream_member),
                                            cq_page_bytes());
     cliq_status own = CLIQ_OK;
     int board_fd = CQ_NO_FD;
-    const cliq_status verdict = cq_share_memory(mailbox, "cliq-streams", board_bytes, &own, &board_fd);
+    const cliq_status verdict = cq_share_memory(reach->mailbox, "cliq-streams", board_bytes, &own, &board_fd);
     if (verdict == CLIQ_OK && own == CLIQ_OK)
         own = make_local_parts(streams, board_fd, board_bytes);
     cq_close(&board_fd);
     CQ_TRY(verdict);
-    return cq_region_create_device(&streams->control, reach,
-                                   lay_out_control(streams, &streams->launch.layout), CQ_FOR_FLAGS, own);
+    CQ_TRY(make_control(streams, reach, own));
+    streams->exchange.stages_on_host = streams->plan == CQ_BY_RELAY;
+    return cq_exchange_create(&streams->exchange, CLIQ_OK);
 }
 
-cliq_status cq_streams_create(struct cq_streams *streams, const struct cq_reach *reach) {
-    struct cq_group *group = reach->mailbox->group;
-    struct cq_gpu *gpu = reach->gpu;
-    *streams = (struct cq_streams){.group = group,
-                                   .gpu = gpu,
-                                   .control = CQ_NO_REGION,
-                                   .latest_capture = UINT64_MAX,
-                                   .watchdog = {cq_streams_watch, streams}};
-    struct gpu_row rows[CQ_MAX_RANKS];
-    struct gpu_row own = {.context_id = gpu->context_id,
-                          .granularity = (uint32_t)gpu->granularity,
-                          .multiprocessors = (uint16_t)gpu->facts.multiprocessors,
-                          .hardware_queues = (uint16_t)gpu->facts.hardware_queues};
-    memcpy(own.uuid, gpu->facts.uuid, sizeof own.uuid);
-    CQ_TRY(cq_gather_small(group, &own, sizeof own, rows));
-    choose_plan(streams, rows);
-
-    const cliq_status verdict = make_parts(streams, reach);
+cliq_status cq_streams_create(struct cq_streams *streams, const struct cq_reach *reach,
+                              struct cq_stream_options options) {
+    struct cq_group *group = cq_reach_group(reach);
+    *streams = (struct cq_streams){
+        .group = group,
+        .gpu = reach->gpu,
+        .control = CQ_NO_REGION,
+        .exchange = {group, reach->mailbox,
+                     options.is_for_blocking_calls ? CQ_BLOCKING_CHANNEL : CQ_STREAM_CHANNEL, reach->gpu,
+                     &streams->progress},
+        .queuer = {cq_streams_are_matched, streams},
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .latest_capture = UINT64_MAX,
+        .watchdog = {cq_streams_watch, streams}};
+    cliq_status verdict = cq_streams_choose_plan(streams, reach, options);
+    if (verdict == CLIQ_OK)
+        verdict = make_parts(streams, reach);
     if (verdict != CLIQ_OK) {
         cq_streams_destroy(streams);
         return verdict;
     }
     streams->launch.rank = group->rank;
     streams->launch.size = group->size;
-    streams->launch.control = streams->control.base;
-    streams->launch.control_stride = streams->control.part_bytes;
+    streams->launch.mappings = streams->exchange.own_row;
     streams->launch.timeout = group->seat.timeout;
+    streams->launch.opens_gates = !getenv("X_MEMOP_OPENS");
+    cq_reaper_add_queuer(streams->gpu->reaper, &streams->queuer);
     cq_keeper_assign(group, &streams->watchdog);
-
-    if (streams->is_delegated)
-        cq_log(&group->seat.settings, group->rank,
-               "%s: processes share a GPU, so streams meet without kernels and rank 0 reduces for all",
-               gpu->facts.name);
-    else
-        cq_log(&group->seat.settings, group->rank,
-               "%s: ranks run side by side; one-shot to %zu bytes, then two-shot; at most %u blocks",
-               gpu->facts.name, streams->one_shot_most, streams->most_blocks);
+    cq_streams_log_plan(streams);
     return CLIQ_OK;
 }
 
-bool cq_streams_are_idle(const struct cq_streams *streams) {
+bool cq_streams_are_idle(struct cq_streams *streams) {
     struct cq_visit visit;
     if (cq_gpu_enter(streams->gpu, &visit) != CLIQ_OK)
         return true; /* a context that is gone runs nothing */
-    const bool is_pending = streams->gpu->driver->is_event_pending(streams->latest_call);
+    const bool is_pending = streams->gpu->driver->is_event_pending(streams->progress.latest);
     cq_gpu_leave(&visit);
     return !is_pending;
 }
 
-/* Only delegated calls mark the event when a graph replays them. */
+/* Kernels that run side by side do not mark the event when a graph replays them. */
 static bool may_be_replaying(const struct cq_streams *streams) {
-    return !streams->is_delegated && cq_graph_ties_hold(streams->ties);
+    return streams->plan == CQ_SIDE_BY_SIDE && cq_graph_ties_hold(streams->ties);
 }
 
 void cq_streams_drain(struct cq_streams *streams) {
@@ -171,15 +150,21 @@ void cq_streams_drain(struct cq_streams *streams) {
 void cq_streams_destroy(struct cq_streams *streams) {
     const struct cq_driver *driver = streams->gpu->driver;
     struct cq_visit visit;
+    cq_relay_stop(streams);
+    cq_reaper_remove_queuer(streams->gpu->reaper, &streams->queuer);
+    cq_exchange_destroy(&streams->exchange);
     if (cq_gpu_enter(streams->gpu, &visit) == CLIQ_OK) {
-        if (streams->latest_call)
-            driver->destroy_event(streams->latest_call);
+        cq_progress_destroy(&streams->progress);
+        if (streams->junction)
+            driver->destroy_event(streams->junction);
         if (streams->latest_captured_call)
             driver->destroy_event(streams->latest_captured_call);
         if (streams->own_stream)
             driver->destroy_stream(streams->own_stream);
         cq_gpu_leave(&visit);
     }
+    if (streams->board)
+        cq_gpu_retire_pinned(streams->gpu, streams->board);
     cq_region_destroy(&streams->control);
     cq_graph_ties_release(streams->ties);
 }

@@ -25,8 +25,6 @@ struct cq_host {
 cliq_status cq_host_create(struct cq_host *host, struct cq_mailbox *mailbox, cliq_status own);
 void cq_host_destroy(struct cq_host *host);
 
-typedef cliq_status cq_host_collective(struct cq_host *host, const struct cq_call *call);
-
 CQ_INLINE cliq_status cq_host_run(struct cq_host *host, cq_host_collective *collective,
                                   const struct cq_call *call) {
     cq_call_begin(host->group, call->signature);
@@ -35,7 +33,7 @@ CQ_INLINE cliq_status cq_host_run(struct cq_host *host, cq_host_collective *coll
 
 cq_host_collective cq_host_barrier;
 /* host_reduce.c */
-cq_host_collective cq_host_allreduce, cq_host_reduce, cq_host_reduce_scatter;
+cq_host_collective cq_host_allreduce, cq_host_reduce, cq_host_reduce_scatter, cq_host_allreduce_rmsnorm;
 /* host_move.c */
 cq_host_collective cq_host_broadcast, cq_host_broadcast_alloc, cq_host_allgather, cq_host_allgatherv,
     cq_host_gather, cq_host_scatter, cq_host_alltoall, cq_host_alltoallv;

@@ -6,11 +6,15 @@
 #include "base/error.h"
 #include "base/machine.h"
 #include "base/shared.h"
+#include "device/reaper.h"
+
+#define MOST_RETIRED_BYTES (4 * CQ_MIB)
 
 struct pinned {
     struct pinned *next;
     void *address;
     size_t bytes;
+    bool is_retired;
 };
 
 struct record {
@@ -20,6 +24,7 @@ struct record {
     int retained_ordinal; /* of the primary context that this record keeps alive, or -1 */
     void *module;
     struct pinned *pinned;
+    size_t retired_bytes;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -37,26 +42,67 @@ void cq_gpu_leave(const struct cq_visit *visit) {
     visit->driver->pop_context();
 }
 
+cliq_status cq_gpu_copy(const struct cq_gpu *gpu, void *to, const void *from, size_t bytes) {
+    const struct cq_driver *driver = gpu->driver;
+    struct cq_visit visit;
+    void *stream = NULL;
+    if (bytes == 0)
+        return CLIQ_OK;
+    CQ_TRY(cq_gpu_enter(gpu, &visit));
+    cliq_status status = driver->create_stream(&stream);
+    if (status == CLIQ_OK)
+        status = driver->copy(to, from, bytes, stream);
+    if (status == CLIQ_OK)
+        status = driver->synchronize_stream(stream);
+    if (stream)
+        driver->destroy_stream(stream);
+    cq_gpu_leave(&visit);
+    return status;
+}
+
+static cliq_status find_kernels(struct cq_gpu *gpu, void *module) {
+    enum {
+        SUMS = 1 << CQ_SUM_F32 | 1 << CQ_SUM_F16 | 1 << CQ_SUM_BF16,
+        EVEN = SUMS | 1 << CQ_GENERAL | 1 << CQ_MOVE
+    };
+    static const char *const variants[CQ_GPU_VARIANTS] = {"f32", "f16", "bf16", "general", "move", "uneven"};
+    static const struct {
+        const char *name;
+        unsigned variants;
+    } algorithms[CQ_GPU_ALGORITHMS] = {
+        [CQ_ONE_SHOT] = {"one_shot", EVEN},
+        [CQ_TWO_SHOT] = {"two_shot", EVEN | 1 << CQ_UNEVEN},
+        [CQ_DELEGATED] = {"delegated", EVEN | 1 << CQ_UNEVEN},
+        [CQ_FUSED_NORM] = {"fused_norm", SUMS},
+        [CQ_NORMALIZE_ROWS] = {"normalize_rows", SUMS},
+        [CQ_RECEIVE_KERNEL] = {"receive", 1 << CQ_MOVE},
+        [CQ_STAGE] = {"stage", 1 << CQ_MOVE},
+    };
+    for (int i = 0; i < CQ_GPU_ALGORITHMS; i++) {
+        for (int j = 0; j < CQ_GPU_VARIANTS; j++) {
+            if (algorithms[i].variants >> j & 1)
+                CQ_TRY(gpu->driver->find_kernel(module,
+                                                cq_phrase("cliq_%s_%s", algorithms[i].name, variants[j]).text,
+                                                &gpu->kernel[i][j]));
+        }
+    }
+    return CLIQ_OK;
+}
+
 static cliq_status load(struct record *record) {
-    static const char *const algorithms[] = {"one_shot", "two_shot", "delegated"};
-    static const char *const arithmetics[] = {"general", "sum_f32", "sum_f16", "sum_bf16"};
     struct cq_gpu *gpu = &record->gpu;
+    CQ_TRY(cq_reaper_create(gpu, &gpu->reaper));
     CQ_TRY(cq_random_bytes(&gpu->context_id, sizeof gpu->context_id));
     CQ_TRY(gpu->driver->describe(&gpu->facts));
     CQ_TRY(gpu->driver->granularity(gpu->facts.ordinal, &gpu->granularity));
     CQ_TRY(gpu->driver->load_kernels(&record->module));
-    for (int i = 0; i < CQ_GPU_ALGORITHMS; i++) {
-        for (int j = 0; j < CQ_GPU_ARITHMETICS; j++)
-            CQ_TRY(gpu->driver->find_kernel(record->module,
-                                            cq_phrase("cliq_%s_%s", algorithms[i], arithmetics[j]).text,
-                                            &gpu->kernel[i][j]));
-    }
-    return CLIQ_OK;
+    return find_kernels(gpu, record->module);
 }
 
 static void destroy(struct record *record) {
     const struct cq_driver *driver = record->gpu.driver;
     struct cq_visit visit;
+    cq_reaper_destroy(record->gpu.reaper);
     const bool entered = cq_gpu_enter(&record->gpu, &visit) == CLIQ_OK;
     for (struct pinned *pinned; (pinned = record->pinned); free(pinned)) {
         record->pinned = pinned->next;
@@ -168,6 +214,30 @@ cliq_status cq_gpu_pin_shared(struct cq_gpu *gpu, int fd, size_t bytes, void **h
     record->pinned = pinned;
     pthread_mutex_unlock(&lock);
     return CLIQ_OK;
+}
+
+void cq_gpu_retire_pinned(struct cq_gpu *gpu, void *host) {
+    struct record *record = (struct record *)gpu;
+    pthread_mutex_lock(&lock);
+    for (struct pinned *pinned = record->pinned; pinned; pinned = pinned->next) {
+        if (pinned->address == host) {
+            pinned->is_retired = true;
+            record->retired_bytes += pinned->bytes;
+        }
+    }
+    const bool has_added_up = record->retired_bytes >= MOST_RETIRED_BYTES;
+    for (struct pinned **link = &record->pinned; has_added_up && *link;) {
+        struct pinned *pinned = *link;
+        if (pinned->is_retired &&
+            cq_reaper_post(gpu->reaper, gpu->driver->unpin, pinned->address, pinned->bytes)) {
+            record->retired_bytes -= pinned->bytes;
+            *link = pinned->next;
+            free(pinned);
+        } else {
+            link = &pinned->next;
+        }
+    }
+    pthread_mutex_unlock(&lock);
 }
 
 struct cq_graph_ties *cq_graph_ties_create(void) {

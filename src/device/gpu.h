@@ -6,8 +6,17 @@
 #include "device/driver.h"
 #include "device/kernels/protocol.h"
 
-enum cq_gpu_algorithm { CQ_ONE_SHOT, CQ_TWO_SHOT, CQ_DELEGATED, CQ_GPU_ALGORITHMS };
-enum cq_gpu_arithmetic { CQ_GENERAL, CQ_SUM_F32, CQ_SUM_F16, CQ_SUM_BF16, CQ_GPU_ARITHMETICS };
+enum cq_gpu_algorithm {
+    CQ_ONE_SHOT,
+    CQ_TWO_SHOT,
+    CQ_DELEGATED,
+    CQ_FUSED_NORM,
+    CQ_NORMALIZE_ROWS,
+    CQ_RECEIVE_KERNEL,
+    CQ_STAGE,
+    CQ_GPU_ALGORITHMS
+};
+enum cq_gpu_variant { CQ_SUM_F32, CQ_SUM_F16, CQ_SUM_BF16, CQ_GENERAL, CQ_MOVE, CQ_UNEVEN, CQ_GPU_VARIANTS };
 
 struct cq_gpu {
     const struct cq_driver *driver;
@@ -15,7 +24,8 @@ struct cq_gpu {
     struct cq_gpu_facts facts;
     size_t granularity;
     uint64_t context_id; /* random: equal only for ranks in the same context of the same process */
-    void *kernel[CQ_GPU_ALGORITHMS][CQ_GPU_ARITHMETICS];
+    void *kernel[CQ_GPU_ALGORITHMS][CQ_GPU_VARIANTS]; /* NULL where there is none */
+    struct cq_reaper *reaper;
 };
 
 /* `choice` is as in cliq_options. `*gpu` is NULL if that selects none. */
@@ -31,9 +41,15 @@ struct cq_visit {
 cliq_status cq_gpu_enter(const struct cq_gpu *gpu, struct cq_visit *visit);
 void cq_gpu_leave(const struct cq_visit *visit);
 
-/* Maps shared host memory for the GPU. It stays pinned, and mapped, until the context's last communicator and
- * window are freed: unpinning waits for every kernel, and one of those may be waiting for this thread. */
+/* Copies between any two kinds of memory, apart from the program's streams, and returns when that is done. */
+cliq_status cq_gpu_copy(const struct cq_gpu *gpu, void *to, const void *from, size_t bytes);
+
+/* Maps shared host memory for the GPU. Unpinning waits for every kernel, and one of those may be waiting for
+ * this thread. So it stays pinned, and mapped, until the context's last communicator and window are freed, or
+ * until it has been retired and the reaper takes it. */
 cliq_status cq_gpu_pin_shared(struct cq_gpu *gpu, int fd, size_t bytes, void **host, void **device);
+/* Small mappings are left until they add up, since each release stalls the context. */
+void cq_gpu_retire_pinned(struct cq_gpu *gpu, void *host);
 
 /* Counts the graphs that still need some memory. It outlives its owner if they do. */
 struct cq_graph_ties {

@@ -281,9 +281,9 @@ CQ_INLINE cliq_status await_transfer(struct cq_messages *messages, struct cq_tra
     return keep_vigil(&(struct vigil){messages, transfer, check_transfer}, span);
 }
 
-void cq_transfer_await(struct cq_messages *messages, struct cq_transfer *transfer, uint64_t span) {
+bool cq_transfer_await(struct cq_messages *messages, struct cq_transfer *transfer, uint64_t span) {
     pthread_mutex_lock(&messages->lock);
-    await_transfer(messages, transfer, span);
+    return await_transfer(messages, transfer, span) != CLIQ_PENDING;
 }
 
 void cq_transfer_cancel(struct cq_messages *messages, struct cq_transfer *transfer) {

@@ -103,8 +103,8 @@ void cq_messages_destroy(struct cq_messages *messages);
 cliq_status cq_send(struct cq_messages *messages, struct cq_transfer *transfer);
 cliq_status cq_receive(struct cq_messages *messages, struct cq_transfer *transfer, cliq_message *claimed);
 
-/* Moves messages until a background transfer is done, or `span` has passed. */
-void cq_transfer_await(struct cq_messages *messages, struct cq_transfer *transfer, uint64_t span);
+/* Moves messages until a background transfer is done, or `span` has passed; returns whether it is done. */
+bool cq_transfer_await(struct cq_messages *messages, struct cq_transfer *transfer, uint64_t span);
 void cq_transfer_cancel(struct cq_messages *messages, struct cq_transfer *transfer);
 
 /* Sets the message aside if `claimed` is not NULL. */

@@ -19,10 +19,14 @@ struct cq_reduction {
 typedef void cq_reduce_fn(const struct cq_reduction *reduction, size_t begin, size_t end);
 typedef void cq_copy_fn(void *to, const void *from, size_t bytes);
 
+/* One row of RMSNorm: adds `sum` to `residual`, and replaces it with that normalised and weighted. */
+typedef void cq_normalize_fn(void *sum, void *residual, const void *weight, size_t width, float epsilon);
+
 struct cq_instruction_set {
     const char *name;
     cq_copy_fn *stream;                           /* without drawing the target into the cache */
     cq_reduce_fn *reduce[CQ_TYPE_END][CQ_OP_END]; /* NULL: use the portable one */
+    cq_normalize_fn *normalize[CQ_TYPE_END];
 };
 
 extern const struct cq_instruction_set cq_portable, cq_avx2, cq_avx512, cq_neon;
@@ -47,4 +51,5 @@ extern const struct cq_instruction_set cq_portable, cq_avx2, cq_avx512, cq_neon;
 #define CQ_EACH_PAIR_REDUCTION(X)                                                                            \
     CQ_EACH_LOCATING(X, CLIQ_I32_INDEX) CQ_EACH_LOCATING(X, CLIQ_I64_INDEX)                                  \
     CQ_EACH_LOCATING(X, CLIQ_F32_INDEX) CQ_EACH_LOCATING(X, CLIQ_F64_INDEX)
+#define CQ_EACH_NORMALIZED(X) X(CLIQ_F16) X(CLIQ_BF16) X(CLIQ_F32)
 // clang-format on

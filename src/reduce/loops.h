@@ -3,6 +3,7 @@
 #pragma once
 
 #include "reduce/lanes.h"
+#include "reduce/norm.h"
 
 CQ_INLINE vec load(const void *buffer, size_t offset) {
     vec value;
@@ -152,6 +153,61 @@ static void stream_copy(void *to, const void *from, size_t bytes) {
     memcpy((char *)to + at, (const char *)from + at, bytes - at);
 }
 
+/* ---- RMSNorm, a run at a time. The last run of a row is padded with zeros. ---- */
+
+enum { RUN_VECTORS = CQ_NORM_RUN / VECTOR_BYTES };
+
+CQ_INLINE void add_run(cliq_type type, const char *sum, char *residual, wide *squares) {
+#pragma GCC unroll 4
+    for (size_t i = 0; i < RUN_VECTORS; i++) {
+        const size_t at = i * VECTOR_BYTES;
+        const vec added = narrow(
+            type, combine(type, CLIQ_SUM, widen(type, load(sum, at)), widen(type, load(residual, at))));
+        store(residual, at, added, false);
+        squares[i] = combine(type, CLIQ_SUM, squares[i],
+                             combine(type, CLIQ_PROD, widen(type, added), widen(type, added)));
+    }
+}
+
+CQ_INLINE void scale_run(cliq_type type, char *out, const char *residual, const char *weight, vec factor) {
+#pragma GCC unroll 4
+    for (size_t at = 0; at < CQ_NORM_RUN; at += VECTOR_BYTES) {
+        const wide scaled =
+            combine(type, CLIQ_PROD, widen(type, load(residual, at)), (wide){{factor, factor}});
+        store(out, at, narrow(type, combine(type, CLIQ_PROD, scaled, widen(type, load(weight, at)))), false);
+    }
+}
+
+CQ_INLINE void normalize(cliq_type type, char *sum, char *residual, const char *weight, size_t width,
+                         float epsilon) {
+    const size_t rest = width * cq_types[type].size % CQ_NORM_RUN;
+    const size_t whole = width * cq_types[type].size - rest;
+    char last_sum[CQ_NORM_RUN] = {0};
+    char last_residual[CQ_NORM_RUN] = {0};
+    char last_weight[CQ_NORM_RUN] = {0};
+    memcpy(last_sum, sum + whole, rest);
+    memcpy(last_residual, residual + whole, rest);
+    memcpy(last_weight, weight + whole, rest);
+
+    wide squares[RUN_VECTORS] = {0};
+    for (size_t at = 0; at < whole; at += CQ_NORM_RUN)
+        add_run(type, sum + at, residual + at, squares);
+    add_run(type, last_sum, last_residual, squares);
+    float sums[CQ_MOST_NORM_SUMS];
+    const size_t count = CQ_NORM_RUN / cq_types[type].size;
+    for (size_t i = 0; i < RUN_VECTORS; i++)
+        memcpy(sums + i * count / RUN_VECTORS, squares[i].part, count / RUN_VECTORS * sizeof *sums);
+
+    const vec factor = splat(cq_float_bits(cq_norm_factor(sums, count, width, epsilon)));
+    for (size_t at = 0; at < whole; at += CQ_NORM_RUN)
+        scale_run(type, sum + at, residual + at, weight + at, factor);
+    scale_run(type, last_sum, last_residual, last_weight, factor);
+    memcpy(sum + whole, last_sum, rest);
+    memcpy(residual + whole, last_residual, rest);
+}
+
+CQ_EACH_NORMALIZED(CQ_DEFINE_NORMALIZE)
+
 #define DEFINE(type, op)                                                                                     \
     static void reduce_##type##_##op(const struct cq_reduction *reduction, size_t begin, size_t end) {       \
         reduce_range(type, op, reduction, begin, end);                                                       \
@@ -165,4 +221,5 @@ CQ_EACH_SCALAR_REDUCTION(DEFINE)
         name,                                                                                                \
         stream_copy,                                                                                         \
         {CQ_EACH_SCALAR_REDUCTION(LIST)},                                                                    \
+        {CQ_EACH_NORMALIZED(CQ_LIST_NORMALIZE)},                                                             \
     }

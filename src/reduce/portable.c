@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "reduce/kernel.h"
-#include "reduce/minifloat.h"
+#include "reduce/norm.h"
 
 union element {
     int8_t i8;
@@ -109,6 +109,14 @@ CQ_INLINE float float_term(cliq_type type, cliq_op op, const struct cq_reduction
     return op == CQ_SCALED_SUM ? value * (float)r->scale[in] : value;
 }
 
+CQ_INLINE union element narrow_float(cliq_type type, float value) {
+    if (type == CLIQ_F32)
+        return (union element){.u32 = isnan(value) ? CQ_F32_NAN : cq_float_bits(value)};
+    uint32_t code = cq_minifloat_narrow(cq_minifloat_of(type), value);
+    return cq_types[type].size == 1 ? (union element){.u8 = (uint8_t)code}
+                                    : (union element){.u16 = (uint16_t)code};
+}
+
 CQ_INLINE union element reduce_floats(cliq_type type, cliq_op op, const struct cq_reduction *r, size_t at) {
     float total = float_term(type, op, r, 0, at);
     for (int in = 1; in < r->ins; in++) {
@@ -117,11 +125,7 @@ CQ_INLINE union element reduce_floats(cliq_type type, cliq_op op, const struct c
     }
     if (op == CLIQ_AVG)
         total /= (float)r->ins;
-    if (type == CLIQ_F32)
-        return (union element){.u32 = isnan(total) ? CQ_F32_NAN : cq_float_bits(total)};
-    uint32_t code = cq_minifloat_narrow(cq_minifloat_of(type), total);
-    return cq_types[type].size == 1 ? (union element){.u8 = (uint8_t)code}
-                                    : (union element){.u16 = (uint16_t)code};
+    return narrow_float(type, total);
 }
 
 CQ_INLINE double double_term(cliq_op op, const struct cq_reduction *r, int in, size_t at) {
@@ -206,9 +210,37 @@ CQ_INLINE void reduce_range(cliq_type type, cliq_op op, struct cq_reduction r, s
 CQ_EACH_SCALAR_REDUCTION(DEFINE)
 CQ_EACH_PAIR_REDUCTION(DEFINE)
 
+/* ---- RMSNorm ---- */
+
+CQ_INLINE float load_float(cliq_type type, const void *buffer, size_t at) {
+    return float_term(type, CLIQ_SUM, &(struct cq_reduction){.in = &buffer}, 0, at);
+}
+
+CQ_INLINE void store_float(cliq_type type, void *buffer, size_t at, float value) {
+    const union element element = narrow_float(type, value);
+    memcpy((char *)buffer + at * cq_types[type].size, &element, cq_types[type].size);
+}
+
+CQ_INLINE void normalize(cliq_type type, void *sum, void *residual, const void *weight, size_t width,
+                         float epsilon) {
+    const size_t run = CQ_NORM_RUN / cq_types[type].size;
+    float squares[CQ_MOST_NORM_SUMS] = {0};
+    for (size_t at = 0; at < width; at++) {
+        store_float(type, residual, at, load_float(type, sum, at) + load_float(type, residual, at));
+        squares[at % run] += load_float(type, residual, at) * load_float(type, residual, at);
+    }
+    const float factor = cq_norm_factor(squares, run, width, epsilon);
+    for (size_t at = 0; at < width; at++)
+        store_float(type, sum, at, load_float(type, residual, at) * factor * load_float(type, weight, at));
+}
+
+CQ_EACH_NORMALIZED(CQ_DEFINE_NORMALIZE)
+
 static void copy(void *to, const void *from, size_t bytes) {
     memcpy(to, from, bytes);
 }
 
-const struct cq_instruction_set cq_portable = {
-    "portable", copy, {CQ_EACH_SCALAR_REDUCTION(LIST) CQ_EACH_PAIR_REDUCTION(LIST)}};
+const struct cq_instruction_set cq_portable = {"portable",
+                                               copy,
+                                               {CQ_EACH_SCALAR_REDUCTION(LIST) CQ_EACH_PAIR_REDUCTION(LIST)},
+                                               {CQ_EACH_NORMALIZED(CQ_LIST_NORMALIZE)}};

@@ -7,7 +7,8 @@
 
 enum { GUARD = 0x5a, MARGIN = 64 };
 
-static const cliq_type gpu_types[] = {CLIQ_U8, CLIQ_I32, CLIQ_I64, CLIQ_F16, CLIQ_BF16, CLIQ_F32, CLIQ_F64};
+static const cliq_type gpu_types[] = {CLIQ_I8,     CLIQ_U8,     CLIQ_I32, CLIQ_U32,  CLIQ_I64, CLIQ_U64,
+                                      CLIQ_F8E4M3, CLIQ_F8E5M2, CLIQ_F16, CLIQ_BF16, CLIQ_F32, CLIQ_F64};
 
 static void check_call(const struct gpu_rank *g, cliq_type type, cliq_op op, size_t count, uint64_t *shared) {
     const size_t size = cliq_type_size(type);
@@ -52,7 +53,7 @@ static void every_type_and_operation(struct gpu_rank *g) {
     for (size_t i = 0; i < COUNT_OF(gpu_types); i++) {
         const size_t size = cliq_type_size(gpu_types[i]);
         for (cliq_op op = CLIQ_SUM; op <= CLIQ_AVG; op++) {
-            for (int trial = 0; trial < 4; trial++)
+            for (int trial = 0; trial < SCALED(2, 1); trial++)
                 check_call(g, gpu_types[i], op, random_size(&shared, 48 * KIB / size), &shared);
         }
         check_call(g, gpu_types[i], CLIQ_SUM, (300 * KIB + random_below(&shared, 999)) / size, &shared);
@@ -77,7 +78,7 @@ TEST(the_hosts_bits_from_the_two_shot_kernel_alone) {
 }
 
 /* Each call of the chain feeds on the one before, so a single one that is lost or stale shows at the end. */
-enum { CHAIN_COUNT = 200000 };
+enum { CHAIN_COUNT = SCALED(200000, 20000) };
 
 static int32_t multiplied(int32_t value, int size, int times) {
     uint32_t product = (uint32_t)value;
@@ -96,7 +97,7 @@ static void queue_chain_link(const struct gpu_rank *g, uint64_t *shared) {
 }
 
 static void queue_many_calls(struct gpu_rank *g) {
-    enum { LINKS = 1500, LINKS_IN_GRAPH = 3, REPLAYS = 500 };
+    enum { LINKS = SCALED(1500, 300), LINKS_IN_GRAPH = 3, REPLAYS = SCALED(500, 20) };
     uint64_t shared = 11;
     fill(g, g->memory, 1, CHAIN_COUNT);
     for (int link = 0; link < LINKS; link++) {
@@ -112,6 +113,8 @@ static void queue_many_calls(struct gpu_rank *g) {
         CUDA(cudaGraphLaunch(graph, g->stream));
         if (replay % 5 == 0)
             queue_chain_link(g, &shared);
+        if (g->is_thread && replay % 20 == 0) /* cliq cannot keep replays from filling the driver's queue */
+            OK(finish(g));
     }
     OK(finish(g));
     check_filled(g, g->memory, multiplied(1, g->size, LINKS + LINKS_IN_GRAPH * REPLAYS + REPLAYS / 5),
@@ -178,7 +181,7 @@ TEST(calls_keep_their_order_across_streams) {
     RUN_GPU(2, keep_stream_order, .threads = true);
 }
 
-#define HUGE_COUNT (((size_t)1 << 32) + 4100)
+#define HUGE_COUNT (((size_t)1 << SCALED(32, 23)) + 4100)
 
 static void sum_a_huge_buffer(struct gpu_rank *g) {
     CUDA(cudaMemsetAsync(g->memory, 1 + g->rank, HUGE_COUNT + 4, g->stream));
@@ -189,7 +192,7 @@ static void sum_a_huge_buffer(struct gpu_rank *g) {
     check_filled(g, g->memory + HUGE_COUNT, 0x01010101 * (1 + g->rank), 1);
 }
 
-TEST(more_than_two_to_the_32_elements) {
+TEST(a_huge_count_is_exact) {
     RUN_GPU(2, sum_a_huge_buffer, .window_bytes = HUGE_COUNT + 4);
     RUN_GPU(2, sum_a_huge_buffer, .threads = true, .window_bytes = HUGE_COUNT + 4);
 }

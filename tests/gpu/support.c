@@ -132,3 +132,18 @@ cudaGraphExec_t end_capture(const struct gpu_rank *g) {
     CUDA(cudaGraphDestroy(graph));
     return executable;
 }
+
+bool shares_a_gpu(const struct gpu_rank *g) {
+    int count;
+    CUDA(cudaGetDeviceCount(&count));
+    return count < g->size;
+}
+
+size_t free_device_memory(const struct gpu_rank *g) {
+    size_t available;
+    size_t total;
+    OK(cliq_barrier(g->comm, CLIQ_NOW));
+    CUDA(cudaMemGetInfo(&available, &total));
+    OK(cliq_barrier(g->comm, CLIQ_NOW));
+    return available;
+}

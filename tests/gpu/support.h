@@ -8,6 +8,13 @@
 #define CUDA(call) check_cuda(__FILE__, __LINE__, #call, call)
 void check_cuda(const char *file, int line, const char *text, cudaError_t error);
 
+/* The stand-in driver is slow, so loops and buffers have two sizes. */
+#ifdef STAND_IN
+#define SCALED(on_gpu, on_stand_in) (on_stand_in)
+#else
+#define SCALED(on_gpu, on_stand_in) (on_gpu)
+#endif
+
 /* What every rank of a GPU job has: a stream, and a device window that it sees through `memory`. */
 struct gpu_rank {
     struct rank *self;
@@ -50,3 +57,26 @@ void delay(cudaStream_t stream, unsigned milliseconds);
 
 void begin_capture(const struct gpu_rank *g);
 cudaGraphExec_t end_capture(const struct gpu_rank *g);
+
+/* Whether two ranks of the job have the same GPU. */
+bool shares_a_gpu(const struct gpu_rank *g);
+/* Collective. The free memory of the rank's GPU, while all ranks keep still. */
+size_t free_device_memory(const struct gpu_rank *g);
+
+/* ---- memory.c ---- */
+
+enum memory_kind {
+    PLAIN_MEMORY,
+    VMM_MEMORY,
+    SEAMED_MEMORY, /* VMM in pieces of 2 MiB, as PyTorch's expandable segments are */
+    POOL_MEMORY,
+    PINNED_MEMORY,
+    MANAGED_MEMORY,
+    MEMORY_KINDS
+};
+
+/* A function of the driver. */
+void *driver_function(const char *name);
+char *allocate_kind(const struct gpu_rank *g, enum memory_kind kind, size_t bytes);
+/* May wait for the whole context. */
+void free_kind(const struct gpu_rank *g, enum memory_kind kind, char *memory, size_t bytes);

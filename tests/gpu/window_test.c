@@ -1,29 +1,18 @@
 /* Device windows, and the life of a communicator with a GPU. */
-#include <dlfcn.h>
 #include <stdlib.h>
 
 #include "gpu/support.h"
 
 static void check_handle(const struct gpu_rank *g, int rank) {
-    void *driver = dlopen("libcuda.so.1", RTLD_NOW);
     int (*retain)(uint64_t *, void *);
     int (*release)(uint64_t);
-    *(void **)&retain = dlsym(driver, "cuMemRetainAllocationHandle");
-    *(void **)&release = dlsym(driver, "cuMemRelease");
+    *(void **)&retain = driver_function("cuMemRetainAllocationHandle");
+    *(void **)&release = driver_function("cuMemRelease");
     uint64_t allocation = 0;
     cliq_win_handle handle;
     OK(cliq_win_get_handle(g->win, rank, &handle));
     CHECK(retain(&allocation, cliq_win_ptr(g->win, rank)) == 0 && allocation == handle.allocation);
     CHECK(release(allocation) == 0 && handle.fd == -1);
-}
-
-static size_t free_device_memory(const struct gpu_rank *g) {
-    size_t available;
-    size_t total;
-    OK(cliq_barrier(g->comm, CLIQ_NOW));
-    CUDA(cudaMemGetInfo(&available, &total));
-    OK(cliq_barrier(g->comm, CLIQ_NOW));
-    return available;
 }
 
 static void share_and_free(struct gpu_rank *g) {
@@ -59,22 +48,37 @@ static void misuse(struct gpu_rank *g) {
     void *plain;
     cliq_win *win;
     CUDA(cudaMalloc(&plain, 64));
-    EXPECT(queue_sum(g, plain, g->memory, 1), CLIQ_ERR_ARGUMENT, "in (", "device window");
-    EXPECT(queue_sum(g, g->memory, on_host, 1), CLIQ_ERR_ARGUMENT, "out (", "device window");
-    EXPECT(cliq_allreduce(g->comm, plain, plain, 1, CLIQ_I32, CLIQ_SUM, CLIQ_NOW), CLIQ_ERR_ARGUMENT,
-           "device window");
-    EXPECT(cliq_allreduce(g->comm, on_host, g->memory, 1, CLIQ_I32, CLIQ_SUM, CLIQ_NOW), CLIQ_ERR_ARGUMENT,
-           "out is device memory");
+    REFUSED(queue_sum(g, plain, g->memory, 17), "in needs 68 bytes", "ends after 64");
+    REFUSED(queue_sum(g, g->memory, on_host, 1), "out (", "pageable");
+    REFUSED(cliq_allreduce(g->comm, g->memory, plain, 17, CLIQ_I32, CLIQ_SUM, CLIQ_NOW),
+            "out needs 68 bytes");
+    REFUSED(cliq_broadcast_alloc(g->comm, &(void *){plain}, &(size_t){4}, 0, cliq_on(g->stream)), "length");
+    REFUSED(
+        cliq_allreduce_rmsnorm(g->comm, g->memory, g->memory, plain, on_host, 1, 4, CLIQ_F32, 0, CLIQ_NOW),
+        "weight", "device memory");
+    begin_capture(g);
+    REFUSED(queue_sum(g, on_host, g->memory, 1), "in (", "pageable");
+    CUDA(cudaGraphExecDestroy(end_capture(g)));
+    if (!shares_a_gpu(g)) {
+        void *foreign;
+        CUDA(cudaSetDevice(1 - g->rank));
+        CUDA(cudaMalloc(&foreign, 64));
+        CUDA(cudaSetDevice(g->rank));
+        REFUSED(queue_sum(g, foreign, g->memory, 1), "in (", "memory of GPU");
+        CUDA(cudaFree(foreign));
+    }
     EXPECT(queue_sum(g, g->memory + 4, g->memory + 4, cliq_win_size(g->win) / 4), CLIQ_ERR_ARGUMENT,
            "window ends");
     EXPECT(cliq_allreduce(g->comm, g->memory, g->memory, 1, CLIQ_I32, CLIQ_BXOR, cliq_on(g->stream)),
            CLIQ_ERR_UNSUPPORTED, "bxor");
-    if (g->is_thread)
+    if (g->is_thread && shares_a_gpu(g))
         EXPECT(cliq_barrier(g->comm, cliq_on(NULL)), CLIQ_ERR_ARGUMENT, "default stream");
     else
         OK(cliq_barrier(g->comm, cliq_on(NULL)));
     EXPECT(cliq_win_create(g->comm, (size_t)1 << 42, CLIQ_DEVICE, NULL, &win), CLIQ_ERR_MEMORY, "rank 0");
+    OK(cliq_barrier(g->comm, CLIQ_NOW));
     CUDA(cudaFree(plain));
+    REFUSED(queue_sum(g, (char *)cliq_win_ptr(g->win, 0) - ((size_t)1 << 40), g->memory, 1), "in (");
 
     OK(cliq_allreduce(g->comm, on_host, on_host, 4, CLIQ_I32, CLIQ_SUM, CLIQ_NOW));
     CHECK(on_host[3] == g->size);
@@ -153,7 +157,7 @@ static void choose_gpus(struct rank *self) {
 
     int (*current_context)(void **);
     void *context = &options;
-    *(void **)&current_context = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuCtxGetCurrent");
+    *(void **)&current_context = driver_function("cuCtxGetCurrent");
     CHECK(current_context(&context) == 0 && context == NULL); /* as the caller left it */
 }
 

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { GUARD = 0x5a, MARGIN = 64, MOST_PENDING = 4 };
+enum { GUARD = 0x5a, MARGIN = 64 };
 
 /* What all ranks draw alike. */
 struct draw {
@@ -14,6 +14,7 @@ struct draw {
     size_t count;
     uint64_t seed;
     bool is_tame, is_packed;
+    bool is_on_stream, may_mix; /* with a device */
 };
 
 /* A call that has been made, and is yet to be checked. */
@@ -21,6 +22,8 @@ struct call {
     struct draw draw;
     struct step step;
     char *memory, *in, *out;
+    size_t memory_bytes;
+    char *given_memory;   /* what the call is given: `memory`, or a copy on the device */
     char *input, *wanted; /* what `in` and `out` must hold afterwards */
     bool is_in_place;
     void *new_data;
@@ -47,6 +50,14 @@ static struct draw draw_step(uint64_t *state, int size, const struct program *pr
     draw.count = random_size(state, program->most_bytes / cliq_type_size(draw.type));
     draw.seed = random_next(state);
     draw.is_packed = random_below(state, 2);
+    if (program->device) {
+        draw.is_on_stream = draw.collective != BROADCAST_ALLOC && random_below(state, 4);
+        draw.may_mix = !draw.is_on_stream && random_below(state, 3) == 0;
+    }
+    if (draw.is_on_stream && reduces(draw.collective)) {
+        random_reduction(state, (1U << (CLIQ_AVG + 1)) - 1 + (1U << SCALED_SUM), &draw.type, &draw.op);
+        draw.count = random_size(state, program->most_bytes / cliq_type_size(draw.type));
+    }
     return draw;
 }
 
@@ -127,7 +138,8 @@ static void place_buffers(struct call *call, int rank, uint64_t *own) {
     const size_t in_bytes = step->in.total * element;
     const size_t out_bytes = step->out.total * element;
     const size_t room = (in_bytes + out_bytes + 4 * (size_t)MARGIN) / 64 * 64;
-    call->memory = allocate(2 * room);
+    call->memory_bytes = 2 * room;
+    call->given_memory = call->memory = allocate(2 * room);
     memset(call->memory, GUARD, 2 * room);
     call->in = call->memory + MARGIN + random_below(own, 64 / alignment) * alignment;
     call->out = call->memory + room + MARGIN + random_below(own, 64 / alignment) * alignment;
@@ -141,10 +153,14 @@ static void place_buffers(struct call *call, int rank, uint64_t *own) {
     memcpy(call->in, call->input, in_bytes);
 }
 
+static char *as_given(const struct call *call, const char *buffer) {
+    return call->given_memory + (buffer - call->memory);
+}
+
 static cliq_status make_call(cliq_comm *comm, struct call *call, cliq_op op, cliq_when when) {
     const struct step *s = &call->step;
-    const void *in = s->in.total ? call->in : NULL;
-    void *out = s->out.total ? call->out : NULL;
+    const void *in = s->in.total ? as_given(call, call->in) : NULL;
+    void *out = s->out.total ? as_given(call, call->out) : NULL;
     /* These arrays are gone by the time that a background call runs. */
     const struct layout in_layout = s->in;
     const struct layout out_layout = s->out;
@@ -156,7 +172,7 @@ static cliq_status make_call(cliq_comm *comm, struct call *call, cliq_op op, cli
     case REDUCE_SCATTER: return cliq_reduce_scatter(comm, in, out, s->count, s->type, op, when);
     case BROADCAST: return cliq_broadcast(comm, out, s->count, s->type, s->root, when);
     case BROADCAST_ALLOC:
-        call->new_data = call->out;
+        call->new_data = as_given(call, call->out);
         call->new_bytes = cliq_rank(comm) == s->root ? s->count : SIZE_MAX;
         return cliq_broadcast_alloc(comm, &call->new_data, &call->new_bytes, s->root, when);
     case ALLGATHER: return cliq_allgather(comm, in, out, s->count, s->type, when);
@@ -171,7 +187,9 @@ static cliq_status make_call(cliq_comm *comm, struct call *call, cliq_op op, cli
     }
 }
 
-static void begin_call(cliq_comm *comm, struct draw draw, struct call *call, uint64_t *own) {
+static void begin_call(cliq_comm *comm, const struct device *device, struct draw draw, struct call *calls,
+                       int seat, uint64_t *own) {
+    struct call *call = &calls[seat];
     const int rank = cliq_rank(comm);
     *call = (struct call){draw, {draw.collective, draw.type, draw.op, draw.root, draw.count}};
     call->input = input_of(&draw, rank, &call->step.in);
@@ -180,18 +198,26 @@ static void begin_call(cliq_comm *comm, struct draw draw, struct call *call, uin
     call->wanted = memset(allocate(out_bytes), GUARD, out_bytes);
     work_out_result(&draw, rank, &call->step.out, call->wanted);
     place_buffers(call, rank, own);
+    if (device && (!draw.may_mix || random_below(own, 2)))
+        call->given_memory =
+            device->lend(device->context, seat, call->memory, call->memory_bytes, draw.is_on_stream, own);
 
     if (random_below(own, 20) == 0)
         sleep_for(0.002);
     cliq_op op = draw.op;
     if (draw.op == SCALED_SUM)
         OK(cliq_op_create_scaled_sum(comm, factor_of(&draw, rank), &op));
-    OK(make_call(comm, call, op, random_below(own, 3) ? CLIQ_NOW : cliq_async(&call->request)));
+    if (device && draw.is_on_stream) {
+        OK(make_call(comm, call, op, device->begin(device->context, &draw.seed)));
+        device->end(device->context);
+    } else {
+        OK(make_call(comm, call, op, random_below(own, 3) ? CLIQ_NOW : cliq_async(&call->request)));
+    }
     if (draw.op == SCALED_SUM)
         OK(cliq_op_free(comm, op));
 }
 
-static void end_call(struct call *call) {
+static void end_call(cliq_comm *comm, const struct device *device, struct call *call) {
     const struct step *step = &call->step;
     char what[96];
     if (!call->memory)
@@ -199,7 +225,11 @@ static void end_call(struct call *call) {
     snprintf(what, sizeof what, "collective %d, op %u, %d ranks, seed %llx", step->collective, step->op,
              call->draw.size, (unsigned long long)call->draw.seed);
     OK(cliq_wait(&call->request, call->draw.seed % 2 ? CLIQ_FOREVER : 100));
-    if (step->collective == BROADCAST_ALLOC && call->new_data != call->out) {
+    if (device && call->given_memory != call->memory) {
+        device->fetch(device->context, call->memory, call->given_memory, call->memory_bytes);
+        OK(cliq_comm_status(comm, NULL));
+    }
+    if (step->collective == BROADCAST_ALLOC && call->new_data != as_given(call, call->out)) {
         CHECK(call->new_data && call->new_bytes == step->count);
         memcpy(call->out, call->new_data, call->new_bytes);
         free(call->new_data);
@@ -262,16 +292,19 @@ int run_program(cliq_comm *comm, struct program program) {
     uint64_t own = stir(program.seed, cliq_rank(comm), 0);
     int compared = 0;
     for (int step = 0; step < program.steps; step++) {
-        if (random_below(&shared, 40) == 0)
+        const bool splits = random_below(&shared, 40) == 0;
+        for (int i = 0; splits && program.device && i < MOST_PENDING; i++) /* the parts need the seats */
+            end_call(comm, program.device, &calls[i]);
+        if (splits)
             compared += run_in_parts(comm, program, random_next(&shared));
-        struct call *call = &calls[random_below(&own, MOST_PENDING)];
-        end_call(call);
-        begin_call(comm, draw_step(&shared, cliq_size(comm), &program), call, &own);
+        const int seat = (int)random_below(&own, MOST_PENDING);
+        end_call(comm, program.device, &calls[seat]);
+        begin_call(comm, program.device, draw_step(&shared, cliq_size(comm), &program), calls, seat, &own);
         if (program.twin)
-            compared += compare_with_twin(&program, call);
+            compared += compare_with_twin(&program, &calls[seat]);
     }
     for (int i = 0; i < MOST_PENDING; i++)
-        end_call(&calls[i]);
+        end_call(comm, program.device, &calls[i]);
     free(calls);
     return compared;
 }

@@ -3,7 +3,7 @@
 
 #include "support/reference.h"
 
-enum { MOST_PROGRAM_RANKS = 64 };
+enum { MOST_PROGRAM_RANKS = 64, MOST_PENDING = 4 };
 
 enum collective {
     ALLREDUCE,
@@ -46,6 +46,18 @@ struct twin {
     void (*free)(void *comm);
 };
 
+/* Another place for buffers than the host. Each of the MOST_PENDING calls has a seat. */
+struct device {
+    /* Returns memory aligned like malloc's, which holds a copy of `image`. */
+    char *(*lend)(void *context, int seat, const char *image, size_t bytes, bool is_for_stream,
+                  uint64_t *own);
+    void (*fetch)(void *context, char *image, const char *memory, size_t bytes);
+    /* Bracket a call on a stream. */
+    cliq_when (*begin)(void *context, uint64_t *shared);
+    void (*end)(void *context);
+    void *context;
+};
+
 struct program {
     uint64_t seed;
     int steps;
@@ -53,6 +65,7 @@ struct program {
     /* With a twin, inputs are small whole numbers, so that neither order nor overflow matters. */
     const struct twin *twin;
     void *twin_comm;
+    const struct device *device;
 };
 
 /* Collective. Returns how many results were compared with the twin's. */

@@ -16,16 +16,80 @@ enum {
     CQ_RESIDENT_BLOCKS = 2, /* that fit on a multiprocessor at once */
     CQ_MOST_BLOCKS = 512,   /* of a kernel that meets its peers */
     CQ_VECTOR_BYTES = 16,
-    CQ_UNIT_BYTES = 8, /* of data in a packet, which is twice as long */
+    CQ_UNIT_BYTES = 8,   /* of data in a packet, which is twice as long */
+    CQ_THREAD_UNITS = 4, /* the most that a thread sends to one rank in one call */
+    CQ_BLOCK_UNITS = CQ_THREAD_UNITS * CQ_BLOCK_THREADS,
+    CQ_MOST_SENDS = 1024,   /* of one rank in one group */
+    CQ_KERNEL_RECEIVES = 64 /* that one kernel serves */
 };
 
 /* Marks a word as filled, so that 0 can mean empty. */
 #define CQ_FULL (UINT64_C(1) << 63)
 
-/* A rank's call, as its peers check it. Buffers are given by location: see memory/directory.h. */
-enum { CQ_CALL_COUNT, CQ_CALL_WHAT, CQ_CALL_IN, CQ_CALL_OUT, CQ_CALL_WORDS };
+CQ_BOTH_SIDES uint64_t cq_bits(uint64_t word, unsigned from, unsigned count) {
+    return word >> from & ((UINT64_C(1) << count) - 1);
+}
+
+/* ---- Locations: how a rank tells others where a buffer is ----
+ *
+ * With the low bit clear, the rest is an address that is valid for the reader. With it set, the rest is a
+ * segment's tag above an offset, and the reader looks up where it has mapped that segment: see
+ * memory/exchange.h. Either way, adding twice a distance moves a location by that distance. */
+
+enum { CQ_SEGMENTS = 512, CQ_TAG_BITS = 23, CQ_OFFSET_BITS = 38, CQ_SEGMENT_ALIGNMENT = 256 };
+
+/* A kernel trusts a mapping that it has looked up for this long. No tag comes round again sooner. */
+#define CQ_MAPPING_LIFE UINT64_C(60000000000)
+
+CQ_BOTH_SIDES uint64_t cq_at_address(const void *address) {
+    return (uint64_t)(uintptr_t)address << 1;
+}
+
+CQ_BOTH_SIDES uint64_t cq_in_segment(uint32_t tag, uint64_t offset) {
+    return ((uint64_t)tag << CQ_OFFSET_BITS | offset) << 1 | 1;
+}
+
+/* A mapping is one word: the segment's address above its tag. */
+CQ_BOTH_SIDES uint64_t cq_mapping(uint32_t tag, uint64_t address) {
+    return address / CQ_SEGMENT_ALIGNMENT << CQ_TAG_BITS | tag;
+}
+
+/* Stands for the address of a segment that could not be mapped. */
+enum { CQ_NOWHERE = CQ_SEGMENT_ALIGNMENT };
+
+/* 0 unless the mapping is of that segment. */
+CQ_BOTH_SIDES uint64_t cq_mapped_at(uint64_t mapping, uint32_t tag) {
+    return cq_bits(mapping, 0, CQ_TAG_BITS) == tag ? (mapping >> CQ_TAG_BITS) * CQ_SEGMENT_ALIGNMENT : 0;
+}
+
+/* ---- Calls ---- */
+
+/* A rank's call, as its peers see it. No word has its top bit set. */
+enum {
+    CQ_CALL_COUNT,
+    CQ_CALL_WHAT,
+    CQ_CALL_IN, /* locations; 0 if no peer needs the buffer */
+    CQ_CALL_OUT,
+    CQ_CALL_LOW, /* the halves of a scaled sum's factor, or of the bytes that an uneven call has for the peer
+                  */
+    CQ_CALL_HIGH,
+    CQ_CALL_MULTICAST_IN, /* equal, and not 0, for buffers at one multicast address */
+    CQ_CALL_MULTICAST_OUT,
+    CQ_CALL_WORDS
+};
 struct cq_device_call {
     uint64_t word[CQ_CALL_WORDS];
+};
+
+/* From each sender s to each receiver r go the call's bytes: from in + r * in_step, to out + s * out_step. */
+struct cq_shape {
+    uint64_t senders, receivers;
+    uint64_t in_step, out_step;
+};
+
+/* What an uneven call has for one peer, and wants from it. */
+struct cq_pair {
+    uint64_t in_at, in_bytes, out_at, out_bytes;
 };
 
 /* ---- In shared host memory: how kernels, streams and keepers reach each other ---- */
@@ -36,19 +100,31 @@ enum cq_trouble {
     CQ_PEER_GONE,
     CQ_PEER_LATE,
     CQ_CALLS_DIFFER,
+    CQ_COUNTS_DIFFER,
+    CQ_MESSAGES_DIFFER,
     CQ_CALLS_OVERLAP,
+    CQ_NOT_MAPPED,
 };
 
 struct cq_stream_member {
-    uint64_t gate; /* see coll/gpu_delegated.c */
+    /* See coll/gpu_delegated.c and coll/gpu_messages.c. */
+    uint64_t gate;
     uint64_t apart[15];
+    uint64_t send_gate[CLIQ_MAX_HOST_RANKS];
+    uint64_t receive_gate;
 
     /* Why the rank's kernel gave up. It writes these, then `trouble`, then `stop`, with fences between. */
     uint32_t trouble;
     int32_t peer;
     uint64_t missing;
-    struct cq_device_call own_call, peer_call;
-    uint64_t padding[6];
+    int32_t sender; /* of the data whose counts differ; `peer` is its receiver */
+    uint64_t own_call[2], peer_call[2];
+    uint64_t padding[8];
+
+    /* What the rank has queued outside graphs, modulo 2^32. */
+    uint32_t collectives;
+    uint32_t sends[CLIQ_MAX_HOST_RANKS], receives[CLIQ_MAX_HOST_RANKS];
+    uint32_t more_padding[31];
 };
 
 struct cq_stream_board {
@@ -58,82 +134,139 @@ struct cq_stream_board {
     struct cq_stream_member member[CLIQ_MAX_HOST_RANKS];
 };
 
+/* A full send gate names a run of the sender's parcels. */
+enum { CQ_PARCEL_BITS = 16, CQ_PARCEL_COUNT_SHIFT = 1, CQ_FIRST_PARCEL_SHIFT = 17 };
+
 /* ---- In each rank's device memory, which all ranks map ---- */
 
-/* A delegated call's descriptor. Each word costs a stream operation, so the third, which holds the high bits,
- * is written only when some are set. From the low end, with the width of each field:
+/* A delegated call's descriptor. Each word costs a stream operation, so most calls are packed into two. From
+ * the low end, with the width of each field:
  *   word 0: in 45, count 3 (its bits 19 to 21), what 14, CQ_TICKET_IS_WIDE, CQ_FULL
  *   word 1: out 45, count 19
- *   word 2: the rest of in 18, of out 18, of count 28 */
+ * The others follow word 1 unpacked. */
+enum { CQ_NARROW_WORDS = 2, CQ_TICKET_WORDS = CQ_NARROW_WORDS + CQ_CALL_MULTICAST_IN };
 struct cq_ticket {
-    uint64_t word[4];
+    uint64_t word[CQ_TICKET_WORDS];
 };
 
 #define CQ_TICKET_IS_WIDE (UINT64_C(1) << 62)
 
-CQ_BOTH_SIDES uint64_t cq_bits(uint64_t word, unsigned from, unsigned count) {
-    return word >> from & ((UINT64_C(1) << count) - 1);
+/* Addresses are packed by their distance from `anchor`, near which the reader maps everything. */
+CQ_BOTH_SIDES uint64_t cq_ticket_shift(uint64_t location, uint64_t anchor) {
+    return location & 1 ? 0 : 2 * anchor - (UINT64_C(1) << 44);
 }
 
-/* Holds counts below 2^50 and locations below 2^63. */
-CQ_BOTH_SIDES struct cq_ticket cq_ticket_pack(struct cq_device_call call) {
-    const uint64_t count = call.word[CQ_CALL_COUNT];
-    const uint64_t in = call.word[CQ_CALL_IN];
-    const uint64_t out = call.word[CQ_CALL_OUT];
-    struct cq_ticket ticket = {{0}};
-    ticket.word[2] = in >> 45 | out >> 45 << 18 | count >> 22 << 36;
-    ticket.word[1] = cq_bits(out, 0, 45) | cq_bits(count, 0, 19) << 45;
-    ticket.word[0] = cq_bits(in, 0, 45) | cq_bits(count, 19, 3) << 45 | call.word[CQ_CALL_WHAT] << 48 |
-                     (ticket.word[2] ? CQ_TICKET_IS_WIDE : 0) | CQ_FULL;
+CQ_BOTH_SIDES struct cq_ticket cq_ticket_pack(struct cq_device_call call, uint64_t anchor) {
+    const uint64_t *word = call.word;
+    const uint64_t count = word[CQ_CALL_COUNT];
+    const uint64_t in = word[CQ_CALL_IN] - cq_ticket_shift(word[CQ_CALL_IN], anchor);
+    const uint64_t out = word[CQ_CALL_OUT] - cq_ticket_shift(word[CQ_CALL_OUT], anchor);
+    struct cq_ticket ticket = {{CQ_FULL | CQ_TICKET_IS_WIDE}};
+    if ((in | out) >> 45 || count >> 22 || word[CQ_CALL_WHAT] >> 14 || word[CQ_CALL_LOW] ||
+        word[CQ_CALL_HIGH]) {
+        for (int i = CQ_NARROW_WORDS; i < CQ_TICKET_WORDS; i++)
+            ticket.word[i] = word[i - CQ_NARROW_WORDS];
+        return ticket;
+    }
+    ticket.word[0] = in | count >> 19 << 45 | word[CQ_CALL_WHAT] << 48 | CQ_FULL;
+    ticket.word[1] = out | count << 45;
     return ticket;
 }
 
-CQ_BOTH_SIDES struct cq_device_call cq_ticket_unpack(struct cq_ticket ticket) {
-    const uint64_t high = ticket.word[0] & CQ_TICKET_IS_WIDE ? ticket.word[2] : 0;
-    struct cq_device_call call;
-    call.word[CQ_CALL_COUNT] = ticket.word[1] >> 45 | cq_bits(ticket.word[0], 45, 3) << 19 | high >> 36 << 22;
+CQ_BOTH_SIDES struct cq_device_call cq_ticket_unpack(struct cq_ticket ticket, uint64_t anchor) {
+    struct cq_device_call call = {{0}};
+    if (ticket.word[0] & CQ_TICKET_IS_WIDE) {
+        for (int i = CQ_NARROW_WORDS; i < CQ_TICKET_WORDS; i++)
+            call.word[i - CQ_NARROW_WORDS] = ticket.word[i];
+        return call;
+    }
+    call.word[CQ_CALL_COUNT] = ticket.word[1] >> 45 | cq_bits(ticket.word[0], 45, 3) << 19;
     call.word[CQ_CALL_WHAT] = cq_bits(ticket.word[0], 48, 14);
-    call.word[CQ_CALL_IN] = cq_bits(ticket.word[0], 0, 45) | cq_bits(high, 0, 18) << 45;
-    call.word[CQ_CALL_OUT] = cq_bits(ticket.word[1], 0, 45) | cq_bits(high, 18, 18) << 45;
+    call.word[CQ_CALL_IN] = cq_bits(ticket.word[0], 0, 45) + cq_ticket_shift(ticket.word[0], anchor);
+    call.word[CQ_CALL_OUT] = cq_bits(ticket.word[1], 0, 45) + cq_ticket_shift(ticket.word[1], anchor);
     return call;
 }
 
+/* A send that waits for its receiver. */
+struct cq_parcel {
+    uint64_t bytes, what, location;
+};
+
+/* How the blocks that receive from one rank keep in step; see receive.cuh. */
+struct cq_inbox {
+    uint64_t taken, found;
+    uint64_t source;
+    uint32_t next_parcel, blocks_done;
+};
+
 /* Followed by the arrays that cq_control_layout places. */
 struct cq_control {
-    uint32_t trouble;      /* once set, this rank's kernels do nothing */
-    uint32_t tickets_read; /* by this many blocks of the current delegated kernel */
-    uint32_t padding[30];
-    uint32_t rounds[CQ_MOST_BLOCKS]; /* twice the calls that each block has finished; odd during one */
+    uint32_t trouble;        /* once set, this rank's kernels do nothing */
+    uint32_t may_begin;      /* see delegated.cuh */
+    uint32_t blocks_counted; /* likewise */
+    uint32_t padding[29];
     struct cq_ticket ticket[CLIQ_MAX_HOST_RANKS];
+    struct cq_control *of[CLIQ_MAX_HOST_RANKS]; /* each rank's, as this rank maps it */
+    uint32_t rounds[CQ_MOST_BLOCKS]; /* twice the calls that each block has finished; odd during one */
+    struct cq_inbox inbox[CLIQ_MAX_HOST_RANKS];
+    struct cq_parcel parcel[CQ_MOST_SENDS];
 };
 
 /* Byte offsets in the control memory. */
 struct cq_control_layout {
-    uint64_t calls;   /* struct cq_device_call [block][parity][sender] */
-    uint64_t done;    /* uint64_t [block][sender] */
-    uint64_t packets; /* 2 * CQ_UNIT_BYTES [parity][sender][units] */
-    uint64_t units;
+    uint32_t mappings; /* a mapping and when it was looked up, [rank][CQ_SEGMENTS] */
+    uint32_t pairs;    /* struct cq_pair [rank][peer], of a delegated call */
+    uint32_t calls;    /* struct cq_device_call [block][parity][sender] */
+    uint32_t done;     /* uint64_t [block][sender] */
+    uint32_t packets;  /* 2 * CQ_UNIT_BYTES [block][parity][sender][CQ_BLOCK_UNITS] */
 };
 
-/* ---- A kernel's argument ---- */
-
-/* A window as this rank maps it, all parts together. */
-struct cq_device_window {
-    char *base;
-    uint64_t origin; /* the location of `base` */
-    uint64_t bytes;
-};
+/* ---- Kernels' arguments ---- */
 
 struct cq_launch {
     struct cq_device_call call;
-    struct cq_device_window in, out;
+    const char *in;
+    char *out;
     uint64_t bytes;
+    struct cq_shape shape;
+    const char *multicast_in;
+    char *multicast_out;
     int32_t type;
-    uint32_t op;
+    uint32_t op; /* 0 to move data unchanged */
+
+    /* The same for all of a communicator's calls. */
     int32_t rank, size;
-    char *control; /* rank 0's; the others follow at intervals of control_stride */
-    uint64_t control_stride;
-    struct cq_control_layout layout;
+    struct cq_control *control;
     struct cq_stream_board *board;
-    uint64_t timeout; /* nanoseconds */
+    const uint64_t *mappings; /* in host memory, [rank][CQ_SEGMENTS] */
+    uint64_t timeout;         /* nanoseconds */
+    struct cq_control_layout layout;
+    uint32_t opens_gates;
+};
+
+struct cq_uneven_launch {
+    struct cq_launch launch;
+    struct cq_pair pair[CLIQ_MAX_HOST_RANKS];
+};
+
+struct cq_receipt {
+    char *data;
+    uint64_t bytes;
+    uint64_t what;
+    int32_t from;
+    uint32_t takes_any_tag;
+};
+
+struct cq_receive_launch {
+    struct cq_launch launch; /* its shape gives the senders */
+    int32_t count;
+    struct cq_receipt receipt[CQ_KERNEL_RECEIVES];
+};
+
+struct cq_norm_launch {
+    struct cq_launch launch; /* its bytes are those of one row */
+    char *residual;
+    const char *weight;
+    uint64_t rows;
+    float width, epsilon;
 };

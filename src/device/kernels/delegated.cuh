@@ -1,0 +1,153 @@
+/* Rank 0's kernel does a collective for all ranks, whose streams have already met: see coll/gpu_delegated.c.
+ *
+ * After a fault the peers' streams move on, and leave tickets that name buffers which are in other use. So
+ * no block begins until the first has seen, in host memory, that there is no fault, and has set `may_begin`.
+ * The last block to be counted clears that again, and voids the tickets. */
+#pragma once
+
+#include "device/kernels/ranges.cuh"
+
+CQ_DEVICE void await_permission(const cq_launch &launch, Notes &notes, bool has_stopped) {
+    if (blockIdx.x != 0)
+        await(launch, notes, 0, [&] { return peek(&launch.control->may_begin) != 0; });
+    else if (has_stopped)
+        give_up(launch, notes, CQ_STOPPED, 0);
+    else
+        poke(&launch.control->may_begin, 1U);
+}
+
+CQ_DEVICE bool take_tickets(const cq_launch &launch, Notes &notes) {
+    cq_control *control = launch.control;
+    const int rank = threadIdx.x;
+    const bool asks_permission = threadIdx.x == CQ_BLOCK_THREADS - 1;
+    /* All loads start before the first barrier, so that their latencies overlap. */
+    uint32_t trouble = 0;
+    cq_ticket ticket = {};
+    if (rank < launch.size) {
+        trouble = peek(&control->trouble);
+#pragma unroll
+        for (int i = 0; i < CQ_TICKET_WORDS; i += 2)
+            load_pair(&control->ticket[rank % CLIQ_MAX_HOST_RANKS].word[i], ticket.word[i],
+                      ticket.word[i + 1]);
+    } else if (asks_permission && blockIdx.x == 0) {
+        trouble = peek(&launch.board->stop);
+    }
+    if (rank == 0)
+        clear_notes(notes);
+    __syncthreads();
+
+    if (rank < launch.size) {
+        notes.call[rank] =
+            rank == 0 ? launch.call : cq_ticket_unpack(ticket, reinterpret_cast<uintptr_t>(control));
+        if (trouble || (rank != 0 && !(ticket.word[0] & CQ_FULL)))
+            give_up(launch, notes, trouble ? CQ_STOPPED : CQ_CALLS_OVERLAP, rank);
+        else
+            accept_call(launch, notes, rank);
+    } else if (asks_permission) {
+        await_permission(launch, notes, trouble);
+    }
+    return all_is_well(launch, notes);
+}
+
+CQ_DEVICE bool count_block(const cq_launch &launch) {
+    return gridDim.x == 1 || atomicInc(&launch.control->blocks_counted, gridDim.x - 1) == gridDim.x - 1;
+}
+
+template <typename Work>
+CQ_DEVICE void work_and_conclude(const cq_launch &launch, Work work) {
+    bool is_last = !launch.opens_gates && threadIdx.x == 0 && count_block(launch);
+    if (!launch.opens_gates && blockIdx.x == 0 && threadIdx.x == CQ_BLOCK_THREADS - 1)
+        poke<uint64_t>(&launch.board->member[0].gate, 0);
+    work();
+    if (launch.opens_gates) {
+        __syncthreads();
+        if (threadIdx.x == 0 && gridDim.x > 1)
+            __threadfence();
+        is_last = threadIdx.x == 0 && count_block(launch);
+    }
+    if (!is_last)
+        return;
+    launch.control->may_begin = 0;
+    for (int rank = 1; rank < launch.size; rank++)
+        launch.control->ticket[rank].word[0] = 0;
+    if (!launch.opens_gates)
+        return;
+    __threadfence_system();
+    for (int rank = 0; rank < launch.size; rank++)
+        poke<uint64_t>(&launch.board->member[rank].gate, 0);
+}
+
+template <typename Arithmetic>
+CQ_DEVICE void reduce_for_all(const cq_launch &launch, const Notes &notes) {
+    const bool scatters = launch.shape.in_step != 0;
+    const auto reduce = [&](int rank, Team team) {
+        const ToRanks to = scatters ? ToRanks{notes, rank, rank + 1, 0} : to_receivers(launch, notes, 0);
+        reduce_range<Arithmetic>(launch, team, rank * launch.shape.in_step, to, launch.bytes);
+    };
+    for_each_job(scatters ? launch.size : 1, reduce);
+}
+
+CQ_DEVICE void move_for_all(const cq_launch &launch, const Notes &notes) {
+    const cq_shape &shape = launch.shape;
+    const int senders = __popcll(shape.senders);
+    /* What goes to all receivers alike is read once. */
+    for_each_job(senders * (shape.in_step ? launch.size : 1), [&](int job, Team team) {
+        const int sender = senders == 1 ? lowest(shape.senders) : job % senders;
+        const int receiver = job / senders;
+        const uint64_t offset = sender * shape.out_step;
+        const char *from = notes.in[sender] + receiver * shape.in_step;
+        ToRanks to = shape.in_step ? ToRanks{notes, receiver, receiver + 1, offset}
+                                   : to_receivers(launch, notes, offset);
+        if (has(shape.receivers, sender) && notes.out[sender] + offset == from)
+            to.skipped = sender;
+        copy_range(team, from, to, launch.bytes);
+    });
+}
+
+template <typename Arithmetic>
+CQ_DEVICE void delegated(const cq_launch &launch, Notes &notes) {
+    if (!take_tickets(launch, notes))
+        return;
+    work_and_conclude(launch, [&] {
+        if constexpr (Arithmetic::REDUCES)
+            reduce_for_all<Arithmetic>(launch, notes);
+        else
+            move_for_all(launch, notes);
+    });
+}
+
+CQ_DEVICE cq_pair pair_of(const cq_uneven_launch &uneven, int rank, int peer) {
+    const cq_launch &launch = uneven.launch;
+    if (rank == 0)
+        return uneven.pair[peer];
+    const cq_pair *pair = part_of<cq_pair>(launch.control, launch.layout.pairs) + rank * launch.size + peer;
+    return {peek(&pair->in_at), peek(&pair->in_bytes), peek(&pair->out_at), peek(&pair->out_bytes)};
+}
+
+CQ_DEVICE void delegated_uneven(const cq_uneven_launch &uneven, Notes &notes) {
+    const cq_launch &launch = uneven.launch;
+    const int pairs = launch.size * launch.size;
+    if (!take_tickets(launch, notes))
+        return;
+    for (int pair = threadIdx.x; pair < pairs; pair += CQ_BLOCK_THREADS) {
+        const int sender = pair % launch.size;
+        const int receiver = pair / launch.size;
+        const uint64_t given = pair_of(uneven, sender, receiver).in_bytes;
+        const uint64_t wanted = pair_of(uneven, receiver, sender).out_bytes;
+        if (given != wanted)
+            give_up_on_counts(launch, notes, sender, given, receiver, wanted);
+    }
+    if (!all_is_well(launch, notes))
+        return;
+    work_and_conclude(launch, [&] {
+        for_each_job(pairs, [&](int pair, Team team) {
+            const int sender = pair % launch.size;
+            const int receiver = pair / launch.size;
+            const cq_pair given = pair_of(uneven, sender, receiver);
+            const char *from = notes.in[sender] + given.in_at;
+            char *to = notes.out[receiver] + pair_of(uneven, receiver, sender).out_at;
+            if (from != to)
+                copy_range(team, from, ToBuffer{to}, given.in_bytes);
+        });
+    });
+}
