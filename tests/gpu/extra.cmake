@@ -25,6 +25,25 @@ endif()
 add_c_suite(gpu_device gpu ${extra}/device_suite.c gpu_test_support)
 target_sources(gpu_device_test PRIVATE ${extra}/device_kernel.cu)
 
+# The static library, with other kernels in place of its own, and a faked multicast address.
+set(image ${CMAKE_CURRENT_BINARY_DIR}/multimem_fake.fatbin)
+set(image_source ${PROJECT_SOURCE_DIR}/src/device/cuda_image.c)
+file(GLOB kernel_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/device/kernels/*)
+add_custom_command(
+  OUTPUT ${image}
+  COMMAND ${CMAKE_CUDA_COMPILER} -fatbin -std=c++17 -fmad=false --threads=0 ${cliq_cuda_flags}
+          "-DCQ_MULTIMEM_HEADER=\"gpu/extra/multimem_fake.cuh\"" -I${PROJECT_SOURCE_DIR}/src
+          -I${PROJECT_SOURCE_DIR}/include -I${CMAKE_CURRENT_SOURCE_DIR} -o ${image}
+          ${PROJECT_SOURCE_DIR}/src/device/kernels/kernels.cu
+  DEPENDS ${kernel_sources} ${extra}/multimem_fake.cuh ${extra}/multimem_suite.h
+  VERBATIM)
+set_source_files_properties(${image_source} PROPERTIES OBJECT_DEPENDS ${image}
+                            COMPILE_DEFINITIONS CQ_KERNEL_IMAGE="${image}")
+add_c_suite(gpu_multimem gpu ${extra}/multimem_suite.c cliq_internals ${cuda_runtime} rt)
+target_sources(gpu_multimem_test PRIVATE ${extra}/multimem_fake.c ${image_source} ${gpu_support_sources})
+target_include_directories(gpu_multimem_test SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_link_options(gpu_multimem_test PRIVATE -Wl,--wrap=cq_region_create_device,--wrap=cq_region_destroy)
+
 if(NOT TARGET stand_in)
   return()
 endif()
@@ -36,8 +55,13 @@ target_include_directories(stand_in_device_kernel SYSTEM PRIVATE ${CMAKE_CUDA_TO
 target_compile_features(stand_in_device_kernel PRIVATE cxx_std_17)
 target_link_libraries(stand_in_device_kernel PRIVATE stand_in_kernel_options)
 target_sources(stand_in PRIVATE $<TARGET_OBJECTS:stand_in_device_kernel>)
-add_stand_in_program(device ${extra}/device_suite.c)
-set_target_properties(stand_in_device_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/stand_in)
+target_sources(stand_in PRIVATE ${extra}/multimem_stand_in.c)
+target_link_options(stand_in PRIVATE -Wl,--wrap=locate_parts)
+foreach(name device multimem)
+  add_stand_in_program(${name} ${extra}/${name}_suite.c)
+  set_target_properties(stand_in_${name}_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/stand_in)
+endforeach()
+add_stand_in_suite(multimem multimem)
 add_stand_in_suite(device_one_gpu device)
 add_stand_in_suite(device_multicast device STAND_IN_DEVICES=8 STAND_IN_MULTICAST=1)
 

@@ -85,6 +85,9 @@ static void use_window(const struct gpu_rank *g, cliq_win *win) {
     fill(g, cliq_win_ptr(win, (g->rank + 1) % g->size), 1 + g->rank, count);
     OK(cliq_barrier(g->comm, CLIQ_NOW));
     check_filled(g, own, 1 + (g->rank + g->size - 1) % g->size, count);
+    OK(queue_sum(g, own, own, count));
+    OK(finish(g));
+    check_filled(g, own, g->size * (g->size + 1) / 2, count);
 }
 
 static void use_heap(const struct gpu_rank *g, bool are_pes_reversed) {
@@ -104,7 +107,7 @@ static void use_heap(const struct gpu_rank *g, bool are_pes_reversed) {
     OK(create(g->comm, MIB, &second));
     CHECK(cliq_win_ptr(second, g->rank) != address);
     if (g->rank != 0) {
-        check_filled(g, cliq_win_ptr(first, 0), g->size, KIB);
+        check_filled(g, cliq_win_ptr(first, 0), g->size * (g->size + 1) / 2, KIB);
         OK(cliq_win_free(first));
     }
     OK(cliq_win_free(second));

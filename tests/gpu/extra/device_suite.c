@@ -74,6 +74,7 @@ static void pass_data(const struct gpu_rank *g) {
     launch(&stage, PASS_THROUGH_SIGNALS, 2, 32);
     launch(&stage, MEET_UNTIL_STOPPED, 1, 32);
     cudaGraphExec_t graph = end_capture(g);
+    OK(cliq_barrier(g->comm, CLIQ_NOW)); /* making a graph may wait for another thread's kernel */
     for (int replay = 0; replay < 3; replay++)
         CUDA(cudaGraphLaunch(graph, g->stream));
     check_outcome(&stage, 4 + 3 * 3, 0);
