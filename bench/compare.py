@@ -54,8 +54,9 @@ class Results:
                 if name in entry:
                     row.cliq[name].append(entry[name])
             if "peer_median_us" in entry:
-                row.peer_us[peer].append(entry["peer_median_us"])
-                row.speedup[peer].append(
+                rival = "unfused" if entry["scenario"] == "gpu-threads-rmsnorm" else peer
+                row.peer_us[rival].append(entry["peer_median_us"])
+                row.speedup[rival].append(
                     entry.get("speedup") or entry["peer_median_us"] / row.cliq["median_us"][-1]
                 )
 

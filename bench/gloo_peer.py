@@ -13,12 +13,13 @@ import sys
 import torch
 import torch.distributed as dist
 
-SCENARIOS = {"gpu-back-to-back": False, "gpu-kernel-between": True}
+SCENARIOS = {"gpu-plain-back-to-back": False, "gpu-plain-kernel-between": True}
 
 
 def time_batch(size: int, calls: int, computes: bool) -> float:
-    """Returns the slowest rank's microseconds per call, having checked every result."""
+    """Returns rank 0's microseconds per call, having checked every result."""
     ranks = dist.get_world_size()
+    keeps_time = dist.get_rank() == 0
     pattern = torch.arange(size // 4, device="cuda").remainder(5).float()
     tensors = [pattern + dist.get_rank() for _ in range(calls + 1)]
     scratch = torch.zeros(32, device="cuda")
@@ -26,17 +27,18 @@ def time_batch(size: int, calls: int, computes: bool) -> float:
     torch.cuda.synchronize()
     dist.barrier()
     for index, tensor in enumerate(tensors):
-        if index == 1:  # the first call brings the ranks into step
+        if index == 1 and keeps_time:  # the first call brings the ranks into step
             start.record()
         if computes:
             scratch += 1
         dist.all_reduce(tensor)
-    stop.record()
+    if keeps_time:
+        stop.record()
     torch.cuda.synchronize()
     wanted = pattern * ranks + ranks * (ranks - 1) // 2
     if not all(torch.equal(tensor, wanted) for tensor in tensors):
         sys.exit(f"wrong result from Gloo at {size} bytes")
-    time = torch.tensor([start.elapsed_time(stop) * 1e3 / calls])
+    time = torch.tensor([start.elapsed_time(stop) * 1e3 / calls if keeps_time else 0.0])
     dist.all_reduce(time, dist.ReduceOp.MAX)
     return float(time)
 

@@ -12,13 +12,16 @@ LEVEL = 0.9  # for the other collectives with 2 ranks: as fast as the best MPI, 
 SPEEDUP = {
     "host-private": [(KIB, 1.5), (4 * MIB, 2.0), (64 * MIB, 1.5)],
     "host-window": [(KIB, 1.5), (16 * KIB, 2.0), (4 * MIB, 3.0), (64 * MIB, 2.0)],
+    "gpu-plain-back-to-back": [(256 * KIB, 4.0), (64 * MIB, 30.0)],
+    "gpu-plain-kernel-between": [(256 * KIB, 1.2), (4 * MIB, 5.0), (64 * MIB, 15.0)],
+    "gpu-threads-rmsnorm": [(512 * KIB, 1.3)],
 }
 MICROSECONDS = {
     "gpu-back-to-back": [(256 * KIB, 18.0)],
     "gpu-kernel-between": [(4 * MIB, 320.0)],
     "gpu-threads-graph": [(4 * KIB, 4.0)],
 }
-SHARE_OF_COPY_AT_256_MIB = {"gpu-back-to-back": 0.85, "gpu-threads-graph": 0.80}
+SHARE_OF_COPY_AT_256_MIB = {"gpu-back-to-back": 0.85, "gpu-plain-back-to-back": 0.80, "gpu-threads-graph": 0.80}
 
 
 def look_up(steps: list[tuple[int, float]], size: int) -> float | None:

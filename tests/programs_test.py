@@ -124,7 +124,7 @@ class OnHost(Programs):
 class OnGpu(Programs):
     def test_bench(self):
         rows = self.bench("--on", "gpu", "--type", "bf16")["rows"]
-        self.assertEqual(len({(row["scenario"], row["bytes"]) for row in rows}), 8)
+        self.assertEqual(len({(row["scenario"], row["bytes"]) for row in rows}), 18)
 
     def test_the_loss_falls_as_on_the_host(self):
         self.check_training("train_gpu")

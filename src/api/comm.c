@@ -118,6 +118,7 @@ static void close_comm(cliq_comm *comm) {
     if (comm->has_streams && comm->callbacks.has_thread) /* one may have queued a call just before leaving */
         cq_streams_drain(&comm->streams);
 
+    cq_reach_stop_kernels(&comm->reach);
     cq_keeper_stop(&comm->group);
     pthread_mutex_lock(&comm->lock);
     if (comm->blocking)

@@ -135,7 +135,8 @@ bool cq_streams_are_matched(void *context) {
     const struct cq_streams *streams = context;
     const int rank = streams->group->rank;
     const struct cq_stream_member *own = &streams->board->member[rank];
-    bool are_matched = true;
+    /* Replays are not counted. Where they mark the event, wait for that instead. */
+    bool are_matched = !(graphs_keep_order(streams) && cq_graph_ties_hold(streams->ties));
     for (int peer = 0; are_matched && peer < streams->group->size; peer++) {
         const struct cq_stream_member *theirs = &streams->board->member[peer];
         are_matched = !is_behind(&theirs->collectives, &own->collectives) &&

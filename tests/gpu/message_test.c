@@ -169,7 +169,7 @@ static void go_wrong(struct gpu_rank g, int way) {
         {CLIQ_ERR_MISMATCH, {"100 bytes", "96 bytes"}},
         {CLIQ_ERR_MISMATCH, {"tag 7", "tag 8"}},
         {CLIQ_ERR_TIMEOUT, {"rank 1", "receive"}},
-        {CLIQ_ERR_PEER, {"rank 1", "receive"}},
+        {CLIQ_ERR_PEER, {"rank 1", "died"}},
     };
     OK(cliq_comm_dup(g.comm, &(cliq_options){sizeof(cliq_options), way == 2 ? 1.5 : 0}, &g.comm));
     fill(&g, g.memory, g.rank, 25);

@@ -66,6 +66,7 @@ static void misuse(struct gpu_rank *g) {
         CUDA(cudaSetDevice(g->rank));
         REFUSED(queue_sum(g, foreign, g->memory, 1), "in (", "memory of GPU");
         CUDA(cudaFree(foreign));
+        OK(cliq_barrier(g->comm, CLIQ_NOW));
     }
     EXPECT(queue_sum(g, g->memory + 4, g->memory + 4, cliq_win_size(g->win) / 4), CLIQ_ERR_ARGUMENT,
            "window ends");

@@ -27,6 +27,8 @@ void *allocate(size_t bytes);
 
 void bench_host(const struct bench *bench);
 void bench_device(const struct bench *bench, const struct bench_gpu *gpu);
+/* Collective over ranks that run side by side. */
+void bench_rmsnorm(const struct bench *bench, const struct bench_gpu *gpu, void *stream);
 
 /* ---- collectives.c ---- */
 

@@ -1,6 +1,7 @@
 /* The benchmark's own use of CUDA. A plugin, so that the command also runs where there is none. */
 #include <cstdio>
 #include <cstdlib>
+#include <cuda_bf16.h>
 
 #include "bench/plugins.h"
 
@@ -49,6 +50,41 @@ __global__ void compute_kernel() {
     atomicAdd(&computed, 1);
 }
 
+/* One vector for each thread, held in registers throughout. */
+constexpr unsigned LANES = 8;
+constexpr unsigned NORM_THREADS = BENCH_NORM_WIDTH / LANES;
+struct alignas(16) Vector {
+    __nv_bfloat16 lane[LANES];
+};
+
+__device__ float sum_over_warp(float value) {
+    for (int distance = 16; distance > 0; distance /= 2)
+        value += __shfl_xor_sync(0xffffffffU, value, distance);
+    return value;
+}
+
+__global__ void __launch_bounds__(NORM_THREADS)
+    norm_kernel(Vector *out, Vector *residual, const Vector *weights, float epsilon) {
+    __shared__ float partial[NORM_THREADS / 32];
+    const unsigned at = blockIdx.x * NORM_THREADS + threadIdx.x;
+    const Vector weight = weights[threadIdx.x];
+    Vector sum = out[at];
+    Vector added = residual[at];
+    float squares = 0;
+    for (unsigned i = 0; i < LANES; i++) {
+        added.lane[i] = __float2bfloat16_rn(__bfloat162float(sum.lane[i]) + __bfloat162float(added.lane[i]));
+        squares += __bfloat162float(added.lane[i]) * __bfloat162float(added.lane[i]);
+    }
+    residual[at] = added;
+    partial[threadIdx.x / 32] = sum_over_warp(squares);
+    __syncthreads();
+    const float factor = rsqrtf(sum_over_warp(partial[threadIdx.x % 32]) / BENCH_NORM_WIDTH + epsilon);
+    for (unsigned i = 0; i < LANES; i++)
+        sum.lane[i] =
+            __float2bfloat16_rn(__bfloat162float(added.lane[i]) * factor * __bfloat162float(weight.lane[i]));
+    out[at] = sum;
+}
+
 int count() {
     int devices = 0;
     return cudaGetDeviceCount(&devices) == cudaSuccess ? devices : 0;
@@ -66,6 +102,7 @@ const char *select_device(int ordinal) {
     cudaFuncAttributes attributes;
     must(cudaFuncGetAttributes(&attributes, check_kernel));
     must(cudaFuncGetAttributes(&attributes, compute_kernel));
+    must(cudaFuncGetAttributes(&attributes, norm_kernel));
     return tools.properties.name;
 }
 
@@ -129,6 +166,14 @@ void compute(void *stream) {
     must(cudaGetLastError());
 }
 
+void add_and_normalize(void *out, void *residual, const void *weight, size_t rows, float epsilon,
+                       void *stream) {
+    norm_kernel<<<rows, NORM_THREADS, 0, as_stream(stream)>>>(static_cast<Vector *>(out),
+                                                              static_cast<Vector *>(residual),
+                                                              static_cast<const Vector *>(weight), epsilon);
+    must(cudaGetLastError());
+}
+
 void start_timer(void *stream) {
     must(cudaEventRecord(tools.start, as_stream(stream)));
 }
@@ -166,6 +211,6 @@ void destroy_graph(void *graph) {
 } // namespace
 
 extern "C" const struct bench_gpu bench_gpu = {
-    count,          select_device, allocate,  release,      allocate_pinned, release_pinned, create_stream,
-    destroy_stream, synchronize,   copy,      tile,         check_and_spoil, compute,        start_timer,
-    stop_timer,     begin_graph,   end_graph, launch_graph, destroy_graph};
+    count,          select_device, allocate,    release,   allocate_pinned, release_pinned, create_stream,
+    destroy_stream, synchronize,   copy,        tile,      check_and_spoil, compute,        add_and_normalize,
+    start_timer,    stop_timer,    begin_graph, end_graph, launch_graph,    destroy_graph};

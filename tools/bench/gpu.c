@@ -18,10 +18,17 @@ struct scenario {
     bool in_graph;
 };
 
-static const struct scenario process_scenarios[] = {
-    {"gpu-back-to-back", "GPU, processes, back to back", false, false},
-    {"gpu-kernel-between", "GPU, processes, each with a kernel of its own between calls", true, false},
-    {"gpu-graph", "GPU, processes, back to back in a graph", false, true},
+static const struct scenario window_scenarios[] = {
+    {"gpu-back-to-back", "GPU, processes, windows, back to back", false, false},
+    {"gpu-kernel-between", "GPU, processes, windows, each with a kernel of its own between calls", true,
+     false},
+    {"gpu-graph", "GPU, processes, windows, back to back in a graph", false, true},
+};
+/* Peers are measured in these. */
+static const struct scenario plain_scenarios[] = {
+    {"gpu-plain-back-to-back", "GPU, processes, cudaMalloc buffers, back to back", false, false},
+    {"gpu-plain-kernel-between",
+     "GPU, processes, cudaMalloc buffers, each with a kernel of its own between calls", true, false},
 };
 static const struct scenario thread_scenario = {"gpu-threads-graph", "GPU, threads, back to back in a graph",
                                                 false, true};
@@ -40,7 +47,7 @@ struct rig {
     void *stream;
     cliq_win *win;
     char *in, *out;
-    size_t out_bytes, period;
+    size_t in_bytes, out_bytes, period;
     char *patterns; /* on the device: the input, then the result */
     void *staging;  /* pinned, for a peer that knows only host memory */
 };
@@ -65,9 +72,9 @@ static void equip(struct rig *rig) {
     rig->stream = gpu->create_stream();
 
     const size_t slot = slot_bytes(rig->largest);
-    const size_t in_bytes = slot + (size_t)(MOST_CALLS + 1) * CALL_SPACING;
+    rig->in_bytes = slot + (size_t)(MOST_CALLS + 1) * CALL_SPACING;
     rig->out_bytes = cq_max(cq_min(slot * (MOST_CALLS + 1), BATCH_BYTES), 3 * slot);
-    must(cliq_win_create(bench->comm, in_bytes + rig->out_bytes, CLIQ_DEVICE, NULL, &rig->win));
+    must(cliq_win_create(bench->comm, rig->in_bytes + rig->out_bytes, CLIQ_DEVICE, NULL, &rig->win));
     rig->out = cliq_win_ptr(rig->win, rig->rank);
     rig->in = rig->out + rig->out_bytes;
 
@@ -78,7 +85,7 @@ static void equip(struct rig *rig) {
     rig->patterns = gpu->allocate(2 * rig->period);
     for (size_t i = 0; i < 2; i++)
         gpu->copy(rig->patterns + i * rig->period, pattern[i].bytes, rig->period, rig->stream);
-    gpu->tile(rig->in, in_bytes, rig->patterns, rig->period, rig->stream);
+    gpu->tile(rig->in, rig->in_bytes, rig->patterns, rig->period, rig->stream);
     gpu->synchronize(rig->stream);
     free(pattern);
     if (bench->peer && !bench->peer->attach)
@@ -193,7 +200,7 @@ static double time_batch(const struct rig *rig, const struct scenario *scenario,
 static void measure(const struct rig *rig, const struct scenario *scenario, size_t bytes) {
     const struct bench *bench = &rig->bench;
     const struct bench_call sample = nth_call(rig, bytes, 0);
-    const int contenders = bench->peer && !scenario->in_graph && bench->peer->supports(&sample) ? 2 : 1;
+    const int contenders = bench->peer && bench->peer->supports(&sample) ? 2 : 1;
     struct series series[2] = {{0}};
     size_t calls[2];
     for (int is_peer = 0; is_peer < contenders; is_peer++) {
@@ -221,9 +228,27 @@ static void sweep(const struct rig *rig, const struct scenario *scenario) {
         measure(rig, scenario, rig->sizes[i] / element * element);
 }
 
-static void *run_thread(void *rig) {
+static void sweep_windows(struct rig rig) {
+    rig.bench.peer = NULL;
+    for (size_t i = 0; i < CQ_COUNT_OF(window_scenarios); i++)
+        sweep(&rig, &window_scenarios[i]);
+}
+
+static void sweep_plain_buffers(struct rig rig) {
+    rig.in = rig.gpu->allocate(rig.in_bytes);
+    rig.out = rig.gpu->allocate(rig.out_bytes);
+    rig.gpu->tile(rig.in, rig.in_bytes, rig.patterns, rig.period, rig.stream);
+    for (size_t i = 0; i < CQ_COUNT_OF(plain_scenarios); i++)
+        sweep(&rig, &plain_scenarios[i]);
+    rig.gpu->release(rig.in);
+    rig.gpu->release(rig.out);
+}
+
+static void *run_thread(void *argument) {
+    struct rig *rig = argument;
     equip(rig);
     sweep(rig, &thread_scenario);
+    bench_rmsnorm(&rig->bench, rig->gpu, rig->stream);
     unequip(rig);
     return NULL;
 }
@@ -270,8 +295,8 @@ void bench_device(const struct bench *bench, const struct bench_gpu *gpu) {
         rig.copy_gb_per_s = measure_copy(&rig);
     if (bench->peer && bench->peer->attach)
         bench->peer->attach(rig.rank, rig.ranks, share);
-    for (size_t i = 0; i < CQ_COUNT_OF(process_scenarios); i++)
-        sweep(&rig, &process_scenarios[i]);
+    sweep_windows(rig);
+    sweep_plain_buffers(rig);
     unequip(&rig);
 
     if (rig.rank == 0 && rig.ranks <= default_hardware_queues)

@@ -50,6 +50,8 @@ struct bench_peer {
     void (*leave)(void);
 };
 
+enum { BENCH_NORM_WIDTH = 8192 };
+
 /* Exported under the name "bench_gpu". Functions act on the calling thread's device. */
 struct bench_gpu {
     int (*count)(void);                 /* 0 without a driver */
@@ -69,6 +71,9 @@ struct bench_gpu {
                             void *stream);
     /* A short kernel that stands for the program's own work. */
     void (*compute)(void *stream);
+    /* What a program would run after an all-reduce into `out`, on rows of BENCH_NORM_WIDTH bf16. */
+    void (*add_and_normalize)(void *out, void *residual, const void *weight, size_t rows, float epsilon,
+                              void *stream);
     void (*start_timer)(void *stream);
     double (*stop_timer)(void *stream); /* synchronises; in microseconds */
     void (*begin_graph)(void *stream);
