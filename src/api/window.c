@@ -6,14 +6,14 @@
 
 struct cliq_win {
     struct cq_window window;
-    struct cq_region signals; /* for the program's own kernels; made by cliq_win_get_device */
+    struct cq_signals signals; /* for the program's own kernels; made by cliq_win_get_device */
     cliq_comm *comm;
     cliq_win *next_retired;
 };
 
 static void destroy(cliq_win *win) {
     cq_region_destroy(&win->window.region);
-    cq_region_destroy(&win->signals);
+    cq_signals_destroy(&win->signals);
     cq_graph_ties_release(win->window.ties);
     free(win);
 }
@@ -36,7 +36,8 @@ static cliq_status prepare(cliq_comm *comm, cliq_space space, cliq_win **win) {
     if (!(*win = calloc(1, sizeof **win)))
         return cq_fail_memory("a window");
     (*win)->comm = comm;
-    (*win)->window.region = (*win)->signals = CQ_NO_REGION;
+    (*win)->window.region = CQ_NO_REGION;
+    (*win)->signals = CQ_NO_SIGNALS;
     if (space == CLIQ_DEVICE && !((*win)->window.ties = cq_graph_ties_create()))
         return cq_fail_memory("a window");
     return cq_directory_make_room(&comm->windows);
@@ -133,10 +134,10 @@ static cliq_status win_get_device(cliq_win *win, cliq_device *device) {
     const struct cq_region *region = &win->window.region;
     CQ_REQUIRE(region->gpu, "win is a host window; kernels need one made with CLIQ_DEVICE");
     CQ_REQUIRE(win->comm->has_streams, "the window's communicator has been freed");
-    if (!win->signals.gpu)
+    if (!win->signals.lookout)
         CQ_TRY(make_signals(win));
     *device = (cliq_device){region->rank, region->parts, region->part_bytes, region->multicast,
-                            (struct cliq_device_state_ *)cq_region_part(&win->signals, region->rank)};
+                            (struct cliq_device_state_ *)cq_region_part(&win->signals.region, region->rank)};
     return CLIQ_OK;
 }
 

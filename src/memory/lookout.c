@@ -13,6 +13,8 @@
 struct cq_lookout {
     struct cq_group *group;
     struct cq_chore chore;
+    struct cq_gpu *gpu;
+    _Atomic unsigned users;
     struct cliq_device_news_ *news, *news_on_gpu;
 };
 
@@ -56,14 +58,14 @@ static uint64_t watch(void *context) {
     return CQ_NEVER;
 }
 
-static cliq_status pin_page(struct cq_lookout *lookout, struct cq_gpu *gpu) {
+static cliq_status pin_page(struct cq_lookout *lookout) {
     int fd;
     void *on_host = NULL;
     void *on_gpu = NULL;
     CQ_TRY(cq_shared_create("cliq-lookout", cq_page_bytes(), &fd));
     cliq_status status = cq_shared_commit(fd, 0, cq_page_bytes());
     if (status == CLIQ_OK)
-        status = cq_gpu_pin_shared(gpu, fd, cq_page_bytes(), &on_host, &on_gpu);
+        status = cq_gpu_pin_shared(lookout->gpu, fd, cq_page_bytes(), &on_host, &on_gpu);
     cq_close(&fd);
     lookout->news = on_host;
     lookout->news_on_gpu = on_gpu;
@@ -74,8 +76,13 @@ static cliq_status create(const struct cq_reach *reach) {
     struct cq_lookout *lookout = malloc(sizeof *lookout);
     if (!lookout)
         return cq_fail_memory("a window");
-    *lookout = (struct cq_lookout){cq_reach_group(reach), {watch, lookout}};
-    const cliq_status status = pin_page(lookout, reach->gpu);
+    *lookout = (struct cq_lookout){cq_reach_group(reach), {watch, lookout}, reach->gpu, .users = 1};
+    struct cq_visit visit;
+    cliq_status status = cq_gpu_enter(reach->gpu, &visit);
+    if (status == CLIQ_OK) {
+        status = pin_page(lookout);
+        cq_gpu_leave(&visit);
+    }
     if (status != CLIQ_OK) {
         free(lookout);
         return status;
@@ -85,16 +92,19 @@ static cliq_status create(const struct cq_reach *reach) {
     return CLIQ_OK;
 }
 
-cliq_status cq_lookout_find(const struct cq_reach *reach, struct cliq_device_news_ **news) {
+cliq_status cq_lookout_join(const struct cq_reach *reach, struct cq_lookout **lookout,
+                            struct cliq_device_news_ **news) {
     if (!reach->findings->lookout)
         CQ_TRY(create(reach));
-    *news = reach->findings->lookout->news_on_gpu;
+    *lookout = reach->findings->lookout;
+    (*lookout)->users++;
+    *news = (*lookout)->news_on_gpu;
     return CLIQ_OK;
 }
 
-/* The page itself lasts as long as any window of the context. */
-void cq_lookout_destroy(struct cq_lookout *lookout) {
-    if (lookout)
-        cq_lookout_stop_kernels(lookout);
+void cq_lookout_leave(struct cq_lookout *lookout) {
+    if (!lookout || --lookout->users > 0)
+        return;
+    cq_gpu_retire_pinned(lookout->gpu, lookout->news);
     free(lookout);
 }

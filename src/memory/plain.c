@@ -2,6 +2,7 @@
  * process that made it, so its threads use the same pointer, and the last of them frees it. */
 #include <stdlib.h>
 
+#include "device/reaper.h"
 #include "memory/sources.h"
 
 struct part {
@@ -29,6 +30,15 @@ static struct part **find(uint64_t number) {
     return link;
 }
 
+/* Freeing and closing wait for all of the context's work, which may be waiting for a peer. */
+static void release_later(const struct cq_gpu *gpu, void (*release)(void *), void *address) {
+    struct cq_visit visit;
+    if (!cq_reaper_post(gpu->reaper, release, address, 0) && cq_gpu_enter(gpu, &visit) == CLIQ_OK) {
+        release(address);
+        cq_gpu_leave(&visit);
+    }
+}
+
 static void let_go(uint64_t number) {
     pthread_mutex_lock(&lock);
     struct part **link = find(number);
@@ -38,11 +48,7 @@ static void let_go(uint64_t number) {
     pthread_mutex_unlock(&lock);
     if (!unused)
         return;
-    struct cq_visit visit;
-    if (cq_gpu_enter(unused->gpu, &visit) == CLIQ_OK) {
-        unused->gpu->driver->free_plain(unused->address);
-        cq_gpu_leave(&visit);
-    }
+    release_later(unused->gpu, unused->gpu->driver->free_plain, unused->address);
     cq_gpu_release(unused->gpu);
     free(unused);
 }
@@ -119,6 +125,6 @@ void cq_plain_destroy(struct cq_region *region) {
         if (region->allocation[rank])
             let_go(region->allocation[rank]);
         else if (region->part[rank])
-            region->gpu->driver->close_ipc(region->part[rank]);
+            release_later(region->gpu, region->gpu->driver->close_ipc, region->part[rank]);
     }
 }

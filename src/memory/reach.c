@@ -95,8 +95,9 @@ void cq_reach_stop_kernels(const struct cq_reach *reach) {
 }
 
 void cq_reach_destroy(struct cq_reach *reach) {
+    cq_reach_stop_kernels(reach);
     if (reach->findings)
-        cq_lookout_destroy(reach->findings->lookout);
+        cq_lookout_leave(reach->findings->lookout);
     free(reach->findings);
     *reach = (struct cq_reach){0};
 }

@@ -63,6 +63,7 @@ foreach(name device multimem)
 endforeach()
 add_stand_in_suite(multimem multimem)
 add_stand_in_suite(device_one_gpu device)
+add_stand_in_suite(device_no_vmm device STAND_IN_DEVICES=2 STAND_IN_VMM=0)
 add_stand_in_suite(device_multicast device STAND_IN_DEVICES=8 STAND_IN_MULTICAST=1)
 
 # In a folder of its own, since one case needs the library to be missing.

@@ -5,6 +5,13 @@
 #include "gpu/support.h"
 #include "stand_in/stand_in.h"
 
+/* Plain memory is released in the background. */
+static void await_no_leaks(const struct stand_in_counts *before) {
+    const double deadline = seconds_now() + 10;
+    for (const char *leaks; (leaks = stand_in_leaks(before)); sleep_for(0.001))
+        CHECK_THAT(seconds_now() < deadline, "%s", leaks);
+}
+
 static void share_without_vmm(struct gpu_rank *g) {
     const int next = (g->rank + 1) % g->size;
     cliq_win *win;
@@ -29,9 +36,33 @@ static void share_without_vmm(struct gpu_rank *g) {
     if (g->rank != 1)
         OK(cliq_win_free(win));
     OK(cliq_barrier(g->comm, CLIQ_NOW));
-    const char *leaks = stand_in_leaks(&before);
-    CHECK_THAT(!leaks, "%s", leaks);
+    await_no_leaks(&before);
     OK(cliq_barrier(g->comm, CLIQ_NOW));
+}
+
+/* Rank 0's stream waits for rank 1, which waits until rank 0 has freed a window of another communicator. */
+static void free_beside_a_waiting_call(struct gpu_rank *g) {
+    cliq_comm *other;
+    cliq_win *win;
+    OK(cliq_comm_dup(g->comm, NULL, &other));
+    OK(cliq_win_create(other, MIB, CLIQ_DEVICE, NULL, &win));
+    if (g->rank == 0) {
+        OK(cliq_barrier(g->comm, cliq_on(g->stream)));
+        OK(cliq_win_free(win));
+    }
+    OK(cliq_barrier(other, CLIQ_NOW));
+    if (g->rank == 1) {
+        OK(cliq_barrier(g->comm, cliq_on(g->stream)));
+        OK(cliq_win_free(win));
+    }
+    OK(finish(g));
+    OK(cliq_comm_free(other));
+}
+
+TEST(without_vmm_freeing_still_waits_for_no_peer) {
+    setenv("STAND_IN_VMM", "0", 1);
+    setenv("STAND_IN_DEVICES", "2", 1);
+    RUN_GPU(2, free_beside_a_waiting_call);
 }
 
 TEST(without_vmm_parts_are_shared_by_ipc_handle_or_by_pointer) {
@@ -47,8 +78,7 @@ static void run_out_of_memory(struct gpu_rank *g) {
     if (g->rank == 1)
         stand_in_fail((struct stand_in_failure){g->data, 1, cudaErrorMemoryAllocation});
     EXPECT(cliq_win_create(g->comm, MIB, CLIQ_DEVICE, NULL, &win), CLIQ_ERR_MEMORY, "rank 1", g->data);
-    const char *leaks = stand_in_leaks(&before);
-    CHECK_THAT(!leaks, "%s", leaks);
+    await_no_leaks(&before);
     OK(cliq_barrier(g->comm, CLIQ_NOW));
 }
 
