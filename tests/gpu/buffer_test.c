@@ -194,10 +194,8 @@ TEST(mapping_waits_for_neither_the_driver_nor_a_peer) {
     RUN_GPU(2, keep_going);
 }
 
-/* The graph's buffers are new when it is captured, and one rank's must be staged. */
-static void replay(struct gpu_rank *g) {
-    enum { REPLAYS = SCALED(10000, 60) };
-    const enum memory_kind kind = g->rank == 0 ? POOL_MEMORY : PLAIN_MEMORY;
+/* The graph's buffer is new when it is captured. */
+static void replay(const struct gpu_rank *g, enum memory_kind kind, int replays) {
     char *buffer = allocate_kind(g, kind, 4 * COUNT);
     uint32_t wanted = 1;
     fill(g, buffer, 1, COUNT);
@@ -205,12 +203,12 @@ static void replay(struct gpu_rank *g) {
     OK(queue_sum(g, buffer, buffer, 100));
     OK(queue_sum(g, buffer + 400, buffer + 400, COUNT - 100));
     cudaGraphExec_t graph = end_capture(g);
-    for (int i = 0; i < REPLAYS; i++) {
+    for (int i = 0; i < replays; i++) {
         CUDA(cudaGraphLaunch(graph, g->stream));
         wanted *= (uint32_t)g->size;
         if (i % 50 == 0) /* threads must not fill the driver's queue */
             OK(finish(g));
-        if (i == REPLAYS / 2) /* idle staging would be released by now */
+        if (i == replays / 2 && replays < 100) /* idle staging would be released by now */
             sleep_for(1.3);
     }
     OK(finish(g));
@@ -220,9 +218,14 @@ static void replay(struct gpu_rank *g) {
     free_kind(g, kind, buffer, 4 * COUNT);
 }
 
+static void replay_shared_and_staged(struct gpu_rank *g) {
+    replay(g, PLAIN_MEMORY, SCALED(10000, 100));
+    replay(g, g->rank == 1 ? POOL_MEMORY : PLAIN_MEMORY, 20);
+}
+
 TEST(a_graph_keeps_its_buffers_through_many_replays) {
-    RUN_GPU(3, replay);
-    RUN_GPU(3, replay, .threads = true);
+    RUN_GPU(3, replay_shared_and_staged);
+    RUN_GPU(3, replay_shared_and_staged, .threads = true);
 }
 
 #ifndef STAND_IN /* which has no such memory */

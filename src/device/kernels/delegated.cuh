@@ -8,10 +8,10 @@
 #include "device/kernels/ranges.cuh"
 
 CQ_DEVICE void await_permission(const cq_launch &launch, Notes &notes, bool has_stopped) {
-    if (blockIdx.x != 0)
-        await(launch, notes, 0, [&] { return peek(&launch.control->may_begin) != 0; });
-    else if (has_stopped)
+    if (has_stopped)
         give_up(launch, notes, CQ_STOPPED, 0);
+    else if (blockIdx.x != 0)
+        await(launch, notes, 0, [&] { return peek(&launch.control->may_begin) != 0; });
     else
         poke(&launch.control->may_begin, 1U);
 }
@@ -29,8 +29,8 @@ CQ_DEVICE bool take_tickets(const cq_launch &launch, Notes &notes) {
         for (int i = 0; i < CQ_TICKET_WORDS; i += 2)
             load_pair(&control->ticket[rank % CLIQ_MAX_HOST_RANKS].word[i], ticket.word[i],
                       ticket.word[i + 1]);
-    } else if (asks_permission && blockIdx.x == 0) {
-        trouble = peek(&launch.board->stop);
+    } else if (asks_permission) {
+        trouble = peek(blockIdx.x == 0 ? &launch.board->stop : &control->trouble);
     }
     if (rank == 0)
         clear_notes(notes);
