@@ -40,8 +40,6 @@ target_link_libraries(stand_in_support PUBLIC test_support cliq stand_in stand_i
 # Cases that the suites leave out: their sizes are for a real GPU.
 set(left_out more_than_two_to_the_32_elements thousands_of_queued_calls_and_graph_replays
     a_stalled_rank_is_named_at_the_deadline)
-# These need the collectives to cope with control memory that a rank cannot map as one whole.
-list(APPEND left_out processes_with_multicast threads_with_multicast processes_on_a_fabric processes_without_vmm)
 
 # Also sets NAME_cases to the cases to run.
 function(add_stand_in_program name source)

@@ -19,6 +19,7 @@ struct trial {
     struct gpu_rank g;
     cliq_comm *witness; /* has no GPU */
     const cliq_id *id;
+    void *plain, *pooled;
     bool is_victim;
     int nth;
     const char *failed;
@@ -41,17 +42,28 @@ static bool is_shared_success(const struct trial *trial, const char *step, cliq_
     return status == CLIQ_OK;
 }
 
-/* A call that is refused with no fault has done nothing, so the rank makes it again. */
-static void sum_once(const struct trial *trial, void *buffer) {
+static void await_fault(const struct trial *trial) {
+    for (const double start = seconds_now(); cliq_comm_status(trial->g.comm, NULL) == CLIQ_OK;
+         sleep_for(0.001))
+        CHECK_TRIAL(trial, seconds_now() - start < TIMEOUT / 2.0, "%s", "only others have a fault");
+}
+
+/* A call that is refused with no fault has done nothing, so the rank makes it again. Returns whether it has
+ * succeeded everywhere. */
+static bool sum_once(const struct trial *trial, void *buffer) {
     const struct gpu_rank *g = &trial->g;
     fill(g, buffer, 1, COUNT);
     cliq_status status = queue_sum(g, buffer, buffer, COUNT);
     if (status != CLIQ_OK && cliq_comm_status(g->comm, NULL) == CLIQ_OK)
-        OK(queue_sum(g, buffer, buffer, COUNT));
+        queue_sum(g, buffer, buffer, COUNT);
     status = finish(g);
     CHECK_TRIAL(trial, status != CLIQ_ERR_TIMEOUT, "%s", cliq_last_error());
     if (status == CLIQ_OK)
         check_filled(g, buffer, RANKS, COUNT);
+    if (over_ranks(trial, CLIQ_MAX, status != CLIQ_OK) == 0)
+        return true;
+    await_fault(trial);
+    return false;
 }
 
 static void live_one_life(struct trial *trial) {
@@ -65,7 +77,8 @@ static void live_one_life(struct trial *trial) {
         const bool has_multicast = cliq_win_multicast(g->win);
         CHECK_TRIAL(trial, over_ranks(trial, CLIQ_MAX, has_multicast) == has_multicast, "%s",
                     "only others have multicast");
-        sum_once(trial, cliq_win_ptr(g->win, g->rank));
+        if (sum_once(trial, cliq_win_ptr(g->win, g->rank)) && sum_once(trial, trial->plain))
+            sum_once(trial, trial->pooled);
     }
     trial->failed = trial->is_victim ? stand_in_stop_failing() : NULL;
     OK(cliq_barrier(trial->witness, CLIQ_NOW));
@@ -77,16 +90,22 @@ static void sweep_calls(struct rank *self) {
     const struct sweep *sweep = self->data;
     cudaStream_t stream;
     int devices;
+    void *plain;
+    void *pooled;
     CUDA(cudaGetDeviceCount(&devices));
     CUDA(cudaSetDevice(self->rank % devices));
     CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    CUDA(cudaMalloc(&plain, COUNT * sizeof(int32_t)));
+    CUDA(cudaMallocAsync(&pooled, COUNT * sizeof(int32_t), stream));
     OK(cliq_barrier(self->comm, CLIQ_NOW));
-    const struct stand_in_counts before = stand_in_count();
+    struct stand_in_counts before = stand_in_count();
     int nth = 0;
     for (bool has_failed = true; has_failed;) {
         struct trial trial = {{.rank = self->rank, .size = RANKS, .stream = stream},
                               self->comm,
                               &self->id,
+                              plain,
+                              pooled,
                               self->rank == sweep->victim,
                               ++nth};
         OK(cliq_barrier(self->comm, CLIQ_NOW));
@@ -96,11 +115,16 @@ static void sweep_calls(struct rank *self) {
         if (trial.is_victim && !trial.failed)
             trial.failed = stand_in_stop_failing();
         has_failed = over_ranks(&trial, CLIQ_MAX, trial.failed != NULL);
+        /* What is freed in the course of a fallback must stay if its context cannot be entered. */
+        if (over_ranks(&trial, CLIQ_MAX, trial.failed && strcmp(trial.failed, "cuCtxPushCurrent") == 0))
+            before = stand_in_count();
         const char *leaks = stand_in_leaks(&before);
         CHECK_TRIAL(&trial, !leaks, "leaked %s", leaks);
     }
     CHECK(nth > 20);
     OK(cliq_barrier(self->comm, CLIQ_NOW)); /* threads count each other's streams */
+    CUDA(cudaFree(plain));
+    CUDA(cudaFree(pooled));
     CUDA(cudaStreamDestroy(stream));
 }
 
@@ -141,5 +165,11 @@ TEST(processes_on_a_fabric) {
 TEST(processes_without_vmm) {
     give_each_rank_a_gpu();
     setenv("STAND_IN_VMM", "0", 1);
+    run_sweeps(false);
+}
+
+TEST(processes_without_peer_access) {
+    give_each_rank_a_gpu();
+    setenv("STAND_IN_PEER_ACCESS", "0", 1);
     run_sweeps(false);
 }
