@@ -37,24 +37,14 @@ target_link_options(stand_in_nvml INTERFACE -Wl,--no-as-needed)
 add_library(stand_in_support OBJECT ${gpu_support_sources} direct.c)
 target_link_libraries(stand_in_support PUBLIC test_support cliq stand_in stand_in_nvml)
 
-# Cases that the suites leave out: their sizes are for a real GPU.
-set(left_out more_than_two_to_the_32_elements thousands_of_queued_calls_and_graph_replays
-    a_stalled_rank_is_named_at_the_deadline)
-
-# Also sets NAME_cases to the cases to run.
 function(add_stand_in_program name source)
   add_test_program(stand_in_${name}_test ${source} stand_in_support)
   set_target_properties(stand_in_${name}_test PROPERTIES OUTPUT_NAME ${name}_test)
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
-  file(STRINGS ${source} cases REGEX "^TEST\\(")
-  list(TRANSFORM cases REPLACE "^TEST\\(([^)]*).*" "\\1")
-  list(REMOVE_ITEM cases "" ${left_out})
-  set(${name}_cases ${cases} PARENT_SCOPE)
 endfunction()
 
 # The further arguments are its environment.
 function(add_stand_in_suite suite program)
-  add_suite(stand_in_${suite} stand-in stand_in_${program}_test ${${program}_cases})
+  add_suite(stand_in_${suite} stand-in stand_in_${program}_test)
   set(environment LD_LIBRARY_PATH=$<TARGET_FILE_DIR:stand_in> ${ARGN})
   set_tests_properties(stand_in_${suite} PROPERTIES ENVIRONMENT "${environment}")
 endfunction()

@@ -25,6 +25,7 @@ struct block {
     unsigned index;
     unsigned threads_in[STATES];
     bool vote, verdict;
+    bool is_stuck;
     char *shared_variable;
     size_t shared_bytes;
     uint8_t state[MOST_THREADS];
@@ -193,6 +194,12 @@ static void release_meetings(void) {
             threads_in[AT_BARRIER], threads_in[WITH_LANES]);
 }
 
+/* Kernels count their polls, to know when to look for trouble. The engine may doze after each turn of a block
+ * that is stuck, so such a turn has to hold hundreds. */
+static unsigned polls_in_turn(void) {
+    return current->is_stuck ? (unsigned)least(300, 4096 / current->threads_in[READY]) : 4;
+}
+
 /* Upwards or downwards by lot, so that a missing barrier shows. */
 static void run_round(void) {
     const unsigned threads = current->grid.threads;
@@ -202,7 +209,10 @@ static void run_round(void) {
         turns[turn_count] = is_downwards ? threads - 1 - i : i;
         turn_count += current->state[turns[turn_count]] == READY;
     }
+    running.most_polls = polls_in_turn();
+    running.has_advanced = false;
     pass_on(&engine_stack_pointer);
+    current->is_stuck = !running.has_advanced;
     release_meetings();
 }
 
@@ -213,7 +223,6 @@ enum progress run_block(struct block *block) {
     if (block->shared_variable)
         memcpy(block->shared_variable, block->shared, block->shared_bytes);
     do {
-        running.has_advanced = false;
         run_round();
         if (running.has_advanced)
             progress = block->threads_in[READY] ? ADVANCED : FINISHED;

@@ -20,7 +20,8 @@ struct coordinate {
 extern struct running {
     struct coordinate thread, block, threads, blocks;
     unsigned polls, loads; /* in this turn */
-    bool has_advanced;     /* some thread has done more than poll */
+    unsigned most_polls;
+    bool has_advanced; /* some thread has done more than poll */
 } running;
 
 /* Each lets the block's other threads run. */

@@ -27,11 +27,17 @@ struct CUfunc_st {
     char name[];
 };
 
+/* A block gets its stacks only when it first runs, so that short blocks all use the same, cached ones. */
+struct seat {
+    unsigned index;
+    struct block *block;
+};
+
 struct launch {
     CUfunction kernel;
     unsigned blocks, threads;
     unsigned started, resident;
-    struct block **block; /* the resident ones */
+    struct seat *seats; /* of the resident blocks */
     _Alignas(16) char argument[ARGUMENT_BYTES];
 };
 
@@ -67,27 +73,28 @@ CUresult cuModuleGetFunction(CUfunction *kernel, CUmodule module, const char *na
 }
 
 /* A block starts only when the device has room for it, and keeps that room until it ends. */
-static void start_blocks(struct launch *launch, CUcontext context) {
+static void seat_blocks(struct launch *launch, CUcontext context) {
     const unsigned room = (unsigned)settings.multiprocessors * THREADS_PER_MULTIPROCESSOR;
-    const struct grid grid = {launch->kernel->function, launch->argument, launch->blocks, launch->threads};
-    if (!launch->block)
-        launch->block = zeroed(least(launch->blocks, room / launch->threads) * sizeof(struct block *));
+    if (!launch->seats)
+        launch->seats = zeroed(least(launch->blocks, room / launch->threads) * sizeof(struct seat));
     while (launch->started < launch->blocks && context->resident_threads + launch->threads <= room) {
-        launch->block[launch->resident++] = start_block(grid, launch->started++);
+        launch->seats[launch->resident++] = (struct seat){launch->started++};
         context->resident_threads += launch->threads;
     }
 }
 
 static bool run_blocks(struct launch *launch, CUcontext context) {
+    const struct grid grid = {launch->kernel->function, launch->argument, launch->blocks, launch->threads};
     bool has_advanced = false;
     for (unsigned left = launch->resident; left > 0; left--) {
-        struct block **chosen = &launch->block[draw_lot() % left];
-        struct block *block = *chosen;
-        *chosen = launch->block[left - 1];
+        struct seat *chosen = &launch->seats[draw_lot() % left];
+        struct seat seat = *chosen;
+        *chosen = launch->seats[left - 1];
+        seat.block = seat.block ? seat.block : start_block(grid, seat.index);
         assume_reach_of(context);
-        const enum progress progress = run_block(block);
+        const enum progress progress = run_block(seat.block);
         has_advanced |= progress != STUCK;
-        launch->block[left - 1] = progress == FINISHED ? launch->block[--launch->resident] : block;
+        launch->seats[left - 1] = progress == FINISHED ? launch->seats[--launch->resident] : seat;
         context->resident_threads -= progress == FINISHED ? launch->threads : 0;
     }
     return has_advanced;
@@ -97,12 +104,12 @@ static enum progress run_kernel(struct task *task) {
     struct launch *launch = task->details;
     REQUIRE(launch->kernel->module->tag == MODULE, "the kernel's module has been unloaded");
     pthread_mutex_unlock(&driver_lock);
-    start_blocks(launch, task->context);
+    seat_blocks(launch, task->context);
     const bool has_advanced = run_blocks(launch, task->context);
     pthread_mutex_lock(&driver_lock);
     if (launch->resident || launch->started < launch->blocks)
         return has_advanced ? ADVANCED : STUCK;
-    free(launch->block);
+    free(launch->seats);
     return FINISHED;
 }
 

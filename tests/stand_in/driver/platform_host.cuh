@@ -11,7 +11,7 @@
 #define CQ_ARGUMENT
 
 /* A thread that loads much also ends its turn, so that its neighbours find the same lines still cached. */
-constexpr unsigned POLLS_IN_TURN = 4, LOADS_IN_TURN = 64;
+constexpr unsigned LOADS_IN_TURN = 64;
 
 static inline uint64_t nanoseconds() {
     timespec time;
@@ -21,7 +21,7 @@ static inline uint64_t nanoseconds() {
 
 static inline void relax() {
     running.loads = 0;
-    if (++running.polls >= POLLS_IN_TURN)
+    if (++running.polls >= running.most_polls)
         end_turn(true);
 }
 
