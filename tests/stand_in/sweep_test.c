@@ -45,7 +45,7 @@ static bool is_shared_success(const struct trial *trial, const char *step, cliq_
 static void await_fault(const struct trial *trial) {
     for (const double start = seconds_now(); cliq_comm_status(trial->g.comm, NULL) == CLIQ_OK;
          sleep_for(0.001))
-        CHECK_TRIAL(trial, seconds_now() - start < TIMEOUT / 2.0, "%s", "only others have a fault");
+        CHECK_TRIAL(trial, seconds_now() - start < (double)TIMEOUT / 2, "%s", "only others have a fault");
 }
 
 /* A call that is refused with no fault has done nothing, so the rank makes it again. Returns whether it has

@@ -197,7 +197,7 @@ static void release_meetings(void) {
 /* Kernels count their polls, to know when to look for trouble. The engine may doze after each turn of a block
  * that is stuck, so such a turn has to hold hundreds. */
 static unsigned polls_in_turn(void) {
-    return current->is_stuck ? (unsigned)least(300, 4096 / current->threads_in[READY]) : 4;
+    return current->is_stuck ? (unsigned)least(300, 4096 / (1 + turn_count)) : 4;
 }
 
 /* Upwards or downwards by lot, so that a missing barrier shows. */
