@@ -139,7 +139,7 @@ CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
     CUstream stream = find_stream(handle);
     if (stream->capture || stream == stream->context->default_stream)
         return stream->capture ? CUDA_ERROR_ILLEGAL_STATE : CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-    struct capture *capture = zeroed(sizeof *capture);
+    struct capture *capture = undying(sizeof *capture);
     *capture = (struct capture){++latest_id, create_graph(), mode, pthread_self()};
     capture->graph->is_being_captured = true;
     join(stream, capture);

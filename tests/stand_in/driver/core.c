@@ -87,6 +87,14 @@ void *zeroed(size_t bytes) {
     return memory;
 }
 
+void *undying(size_t bytes) {
+    static void **latest;
+    void **link = zeroed(sizeof *link + bytes);
+    *link = latest;
+    latest = link;
+    return link + 1;
+}
+
 uint64_t now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);

@@ -70,6 +70,8 @@ PRINTF(1) noreturn void misuse(const char *format, ...);
 /* A handle points to a struct that starts with one of these. It is never freed, so a stale one is noticed. */
 enum tag { DESTROYED = 0x5a1d0000, EVENT, GRAPH, EXECUTABLE, USER_OBJECT, MODULE, KERNEL, HANDLE };
 void *checked(const void *handle, enum tag tag, const char *noun);
+/* Zeroed memory for such a struct, which leak checkers know to be kept on purpose. */
+void *undying(size_t bytes);
 
 void count(enum stand_in_resource resource, long change);
 void check_leaks_at_exit(void);

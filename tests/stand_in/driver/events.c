@@ -17,7 +17,7 @@ void record_event(CUevent event, CUstream stream) {
 CUresult cuEventCreate(CUevent *event, unsigned flags) {
     ENTER(IN_CONTEXT);
     REQUIRE(!(flags & CU_EVENT_INTERPROCESS), "the stand-in lacks events between processes");
-    *event = zeroed(sizeof **event);
+    *event = undying(sizeof **event);
     **event = (struct CUevent_st){EVENT, current_context()};
     count(STAND_IN_EVENTS, 1);
     return CUDA_SUCCESS;

@@ -47,7 +47,7 @@ CUresult cuUserObjectCreate(CUuserObject *object, void *argument, CUhostFn destr
     ENTER(PLAIN);
     REQUIRE(references && flags == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC,
             "it takes a reference, and CU_USER_OBJECT_NO_DESTRUCTOR_SYNC");
-    *object = zeroed(sizeof **object);
+    *object = undying(sizeof **object);
     **object = (struct CUuserObject_st){USER_OBJECT, references, .destructor = {destroy, argument}};
     count(STAND_IN_USER_OBJECTS, 1);
     return CUDA_SUCCESS;
@@ -74,7 +74,7 @@ CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned re
 /* ---- Graphs ---- */
 
 CUgraph create_graph(void) {
-    CUgraph graph = zeroed(sizeof *graph);
+    CUgraph graph = undying(sizeof *graph);
     *graph = (struct CUgraph_st){GRAPH, .references = 1};
     count(STAND_IN_GRAPHS, 1);
     return graph;
@@ -126,7 +126,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, uns
     ENTER(IN_CONTEXT);
     REQUIRE(flags == 0, "the stand-in lacks these flags");
     finished_graph(graph)->references++;
-    *executable = zeroed(sizeof **executable);
+    *executable = undying(sizeof **executable);
     **executable = (struct CUgraphExec_st){EXECUTABLE, graph};
     count(STAND_IN_GRAPHS, 1);
     return CUDA_SUCCESS;

@@ -45,7 +45,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     ENTER(IN_CONTEXT);
     if (*(const uint32_t *)image != FATBIN_MAGIC)
         return CUDA_ERROR_INVALID_IMAGE;
-    *module = zeroed(sizeof **module);
+    *module = undying(sizeof **module);
     **module = (struct CUmod_st){MODULE, current_context()};
     count(STAND_IN_MODULES, 1);
     return CUDA_SUCCESS;
@@ -66,7 +66,7 @@ CUresult cuModuleGetFunction(CUfunction *kernel, CUmodule module, const char *na
     checked(module, MODULE, "module");
     if (!function)
         return CUDA_ERROR_NOT_FOUND;
-    *kernel = zeroed(sizeof **kernel + strlen(name) + 1);
+    *kernel = undying(sizeof **kernel + strlen(name) + 1);
     **kernel = (struct CUfunc_st){KERNEL, module, (kernel_function *)function};
     memcpy((*kernel)->name, name, strlen(name) + 1);
     return CUDA_SUCCESS;

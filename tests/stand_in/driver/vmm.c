@@ -24,7 +24,7 @@ static void add_references(struct handle *handle, int change) {
 }
 
 CUmemGenericAllocationHandle create_handle(struct storage *storage, bool is_imported) {
-    struct handle *handle = zeroed(sizeof *handle);
+    struct handle *handle = undying(sizeof *handle);
     *handle = (struct handle){HANDLE, storage, .is_imported = is_imported,
                               .multicast = storage->device == NO_DEVICE ? open_multicast(storage) : NULL};
     add_references(handle, 1);
