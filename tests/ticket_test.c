@@ -6,6 +6,8 @@
 
 static uint64_t random_location(uint64_t *state) {
     const uint64_t distance = random_size(state, UINT64_C(1) << 46);
+    if (random_below(state, 3) == 0)
+        return 2 * distance;
     if (random_below(state, 2))
         return 2 * (random_below(state, 2) ? ANCHOR + distance : ANCHOR - distance);
     return cq_in_segment((uint32_t)random_size(state, (1 << CQ_TAG_BITS) - 1),
@@ -26,12 +28,18 @@ TEST(tickets_keep_every_bit) {
         const bool is_wide = ticket.word[0] & CQ_TICKET_IS_WIDE;
         CHECK(ticket.word[0] & CQ_FULL);
         wide += is_wide;
-        for (int i = is_wide ? 1 : CQ_NARROW_WORDS; i < (is_wide ? CQ_NARROW_WORDS : CQ_TICKET_WORDS); i++)
+        for (int i = cq_ticket_length(ticket.word[0]); i < CQ_TICKET_WORDS; i++)
             ticket.word[i] = random_next(&state); /* left over from an earlier call */
         const struct cq_device_call unpacked = cq_ticket_unpack(ticket, ANCHOR);
         CHECK(memcmp(&unpacked, &call, sizeof call) == 0);
     }
     CHECK(wide > 1000 && wide < 99000);
+}
+
+TEST(the_drivers_usual_addresses_keep_a_ticket_narrow) {
+    const struct cq_device_call call = {
+        {1000, 1, 2 * UINT64_C(0x302000000), 2 * (ANCHOR - (UINT64_C(1) << 38))}};
+    CHECK(cq_ticket_length(cq_ticket_pack(call, ANCHOR).word[0]) == 2);
 }
 
 TEST(a_mapping_serves_only_its_own_tag) {

@@ -242,29 +242,34 @@ static size_t rows_of(const struct job *job) {
     return job->call->bytes / job->buffer[CQ_WEIGHT].bytes;
 }
 
+static size_t chunks_of_row(const struct job *job) {
+    return cq_divide_up(job->buffer[CQ_WEIGHT].bytes, CQ_CHUNK_BYTES);
+}
+
 static cliq_status launch_norm(const struct job *job, enum cq_gpu_algorithm algorithm) {
     const struct cq_streams *streams = job->queueing.streams;
     struct cq_norm_launch norm = {job->argument.launch,           job->buffer[CQ_RESIDUAL].address,
                                   job->buffer[CQ_WEIGHT].address, rows_of(job),
-                                  (float)job->call->norm->width,  job->call->norm->epsilon};
+                                  (uint32_t)chunks_of_row(job),   (float)job->call->norm->width,
+                                  job->call->norm->epsilon};
+    const size_t blocks =
+        algorithm == CQ_FUSED_NORM ? norm.rows * norm.chunks : cq_min(norm.rows, streams->limits.lone_blocks);
     norm.launch.in = job->buffer[CQ_IN].address;
     norm.launch.out = job->buffer[CQ_OUT].address;
     norm.launch.bytes = job->buffer[CQ_WEIGHT].bytes;
     return streams->gpu->driver->launch(streams->gpu->kernel[algorithm][variant_of(job->call)],
-                                        (unsigned)cq_min(norm.rows, streams->limits.lone_blocks),
-                                        CQ_BLOCK_THREADS, job->queueing.stream, &norm);
+                                        (unsigned)blocks, CQ_BLOCK_THREADS, job->queueing.stream, &norm);
 }
 
 static enum cq_gpu_algorithm choose_algorithm(const struct job *job) {
     const struct cq_streams *streams = job->queueing.streams;
     const struct cq_gpu_limits *limits = &streams->limits;
-    const size_t row_bytes = job->buffer[CQ_WEIGHT].bytes;
+    const size_t chunks = chunks_of_row(job);
     if (streams->plan != CQ_SIDE_BY_SIDE)
         return streams->plan == CQ_BY_DELEGATION ? CQ_DELEGATED : CQ_STAGE;
     /* Saving a kernel pays for packets beyond their usual limit. */
-    if (row_bytes && row_bytes <= (size_t)CQ_BLOCK_UNITS * CQ_UNIT_BYTES &&
-        job->call->bytes <= 2 * limits->one_shot_most &&
-        rows_of(job) <= cq_min(limits->packet_blocks, limits->blocks / CQ_RESIDENT_BLOCKS))
+    if (chunks && chunks <= CQ_ROW_CHUNKS && job->call->bytes <= 2 * limits->one_shot_most &&
+        rows_of(job) * chunks <= limits->packet_blocks)
         return CQ_FUSED_NORM;
     return !is_uneven(job->call) && job->call->bytes <= limits->one_shot_most ? CQ_ONE_SHOT : CQ_TWO_SHOT;
 }

@@ -55,22 +55,16 @@ static cliq_status hand_over_pairs(const struct cq_queueing *queueing,
     return CLIQ_OK;
 }
 
-static cliq_status hand_over(const struct cq_queueing *queueing, struct cq_launch *launch) {
+static cliq_status hand_over(const struct cq_queueing *queueing, const struct cq_launch *launch) {
     const struct cq_streams *streams = queueing->streams;
-    for (int word = CQ_CALL_IN; word <= CQ_CALL_OUT; word++) {
-        if (!launch->call.word[word]) /* unused; any address near the anchor keeps the ticket narrow */
-            launch->call.word[word] = 2 * streams->anchor;
-    }
     const struct cq_ticket ticket = cq_ticket_pack(launch->call, streams->anchor);
     uint64_t *words = ((struct cq_control *)cq_region_part(&streams->control, 0))->ticket[launch->rank].word;
     uint64_t *own_gate = &launch->board->member[launch->rank].gate;
-    const bool is_wide = ticket.word[0] & CQ_TICKET_IS_WIDE;
 
     struct cq_stream_op ops[CQ_TICKET_WORDS + 2];
     size_t count = 0;
-    for (int i = is_wide ? CQ_NARROW_WORDS : 1; i < (is_wide ? CQ_TICKET_WORDS : CQ_NARROW_WORDS); i++)
+    for (int i = 0; i < cq_ticket_length(ticket.word[0]); i++)
         ops[count++] = (struct cq_stream_op){CQ_WRITE, &words[i], ticket.word[i]};
-    ops[count++] = (struct cq_stream_op){CQ_WRITE, &words[0], ticket.word[0]};
     ops[count++] = (struct cq_stream_op){CQ_WRITE, own_gate, full_gate(&launch->call)};
     ops[count++] = (struct cq_stream_op){CQ_AWAIT_TOP_CLEAR, own_gate, 0};
     return streams->gpu->driver->stream_ops(queueing->stream, ops, count);
@@ -91,12 +85,7 @@ cliq_status cq_delegated_enqueue(const struct cq_queueing *queueing, struct cq_u
         ops[rank] =
             (struct cq_stream_op){CQ_AWAIT_ANY_BIT, &launch->board->member[rank].gate, CQ_FULL | CQ_FAULTED};
     CQ_TRY(driver->stream_ops(queueing->stream, ops, (size_t)launch->size));
-    CQ_TRY(driver->launch(kernel, blocks, CQ_BLOCK_THREADS, queueing->stream, uneven));
-    if (launch->opens_gates)
-        return CLIQ_OK;
-    for (int rank = 1; rank < launch->size; rank++)
-        ops[rank] = (struct cq_stream_op){CQ_WRITE, ops[rank].word, 0};
-    return driver->stream_ops(queueing->stream, ops + 1, (size_t)launch->size - 1);
+    return driver->launch(kernel, blocks, CQ_BLOCK_THREADS, queueing->stream, uneven);
 }
 
 static cq_ranks find_missing(const struct cq_streams *streams) {

@@ -9,8 +9,8 @@
  * those each filled one GPU, they would wait for each other. */
 enum { COMMUNICATORS_AT_ONCE = 4 };
 
-/* Bounds the memory for packets, which is 64 KiB for each block and rank. */
-enum { MOST_PACKET_BLOCKS = 64, MOST_PACKET_LANES = 256 };
+/* Bounds the memory for packets, which is 16 KiB for each block and rank. */
+enum { MOST_PACKET_LANES = 1024 };
 
 static const struct tuning {
     int architecture;      /* and all up to the next row's */
@@ -74,7 +74,7 @@ static void choose(struct cq_streams *streams, const struct gpu_row *rows, bool 
     const int size = streams->group->size;
     *limits = (struct cq_gpu_limits){.hardware_queues = INT32_MAX,
                                      .blocks = CQ_MOST_BLOCKS,
-                                     .packet_blocks = MOST_PACKET_BLOCKS,
+                                     .packet_blocks = CQ_MOST_BLOCKS,
                                      .lone_blocks = UINT32_MAX,
                                      .one_shot_most = SIZE_MAX};
     for (int rank = 0; rank < size; rank++)
@@ -83,7 +83,7 @@ static void choose(struct cq_streams *streams, const struct gpu_row *rows, bool 
     lower(&limits->packet_blocks, cq_min(limits->blocks, MOST_PACKET_LANES / (size_t)size));
     const uint64_t setting = streams->group->seat.settings.value[CQ_SET_GPU_ONE_SHOT];
     limits->one_shot_most = cq_min(setting != CQ_UNSET ? setting : limits->one_shot_most,
-                                   (size_t)limits->packet_blocks * CQ_BLOCK_UNITS * CQ_UNIT_BYTES);
+                                   (size_t)limits->packet_blocks * CQ_CHUNK_BYTES);
 }
 
 /* Ranks of one process pass plain pointers, if each can reach the others' contexts. */

@@ -1,6 +1,4 @@
 /* Making and freeing what a series of calls on streams needs. */
-#include <stdlib.h>
-
 #include "base/machine.h"
 #include "base/shared.h"
 #include "coll/gpu.h"
@@ -24,7 +22,8 @@ static size_t lay_out_control(const struct cq_streams *streams, struct cq_contro
     layout->pairs = place(&end, (size - meeting) * size * sizeof(struct cq_pair));
     layout->calls = place(&end, 2 * meeting * limits->blocks * sizeof(struct cq_device_call));
     layout->done = place(&end, meeting * limits->blocks * sizeof(uint64_t));
-    layout->packets = place(&end, 2 * meeting * limits->packet_blocks * CQ_BLOCK_UNITS * 2 * CQ_UNIT_BYTES);
+    layout->packets = place(&end, 2 * meeting * limits->packet_blocks * 2 * CQ_CHUNK_BYTES);
+    layout->row_sums = place(&end, meeting ? sizeof(uint64_t) * CQ_ROW_SUMS * limits->packet_blocks : 0);
     return end;
 }
 
@@ -63,7 +62,8 @@ static cliq_status make_control(struct cq_streams *streams, const struct cq_reac
     struct cq_control *control = (struct cq_control *)cq_region_part(region, streams->group->rank);
     streams->launch.control = control;
     own = cq_gpu_copy(streams->gpu, control->of, region->part, sizeof control->of);
-    CQ_TRY(cq_reach_gather(reach, own, &(uint64_t){(uintptr_t)control}, sizeof *anchors, anchors));
+    CQ_TRY(
+        cq_reach_gather(reach, own, &(uint64_t){(uintptr_t)streams->launch.board}, sizeof *anchors, anchors));
     streams->anchor = anchors[0];
     return CLIQ_OK;
 }
@@ -109,7 +109,7 @@ cliq_status cq_streams_create(struct cq_streams *streams, const struct cq_reach 
     streams->launch.size = group->size;
     streams->launch.mappings = streams->exchange.own_row;
     streams->launch.timeout = group->seat.timeout;
-    streams->launch.opens_gates = !getenv("X_MEMOP_OPENS");
+    streams->launch.is_on_one_gpu = reach->on_gpu == cq_all_ranks(group->size);
     cq_reaper_add_queuer(streams->gpu->reaper, &streams->queuer);
     cq_keeper_assign(group, &streams->watchdog);
     cq_streams_log_plan(streams);

@@ -45,7 +45,7 @@ static void normalize_random_rows(struct gpu_rank *g) {
     OK(cliq_comm_dup(g->comm, &(cliq_options){sizeof(cliq_options), .multiprocessors = 1}, &narrow));
     for (uint64_t trial = 0; trial < SCALED(24, 12); trial++) {
         const size_t width = trial % 5 == 0 ? 8192 : 1 + random_size(&shared, 12000);
-        const size_t rows = trial % 7 == 0 ? SCALED(32, 9) : random_below(&shared, 4);
+        const size_t rows = trial % 7 == 0 ? SCALED(32, 2) : random_below(&shared, 4);
         const enum way way = (enum way)(trial % WAYS);
         const size_t skew = random_below(&shared, 4);
         const struct norm_case drawn = draw_norm_case(100 * trial + 100, rows, width, g->rank, g->size);

@@ -1,7 +1,9 @@
 #include "gpu/support.h"
 
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -16,6 +18,7 @@ static int in_child(void (*run)(void *), void *argument) {
     const pid_t child = fork();
     CHECK(child >= 0);
     if (child == 0) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
         run(argument);
         exit(EXIT_SUCCESS);
     }

@@ -2,7 +2,8 @@
  *
  * After a fault the peers' streams move on, and leave tickets that name buffers which are in other use. So
  * no block begins until the first has seen, in host memory, that there is no fault, and has set `may_begin`.
- * The last block to be counted clears that again, and voids the tickets. */
+ * Each block fences its writes and counts itself. The last clears `may_begin`, voids the tickets, fences, and
+ * empties the gates. */
 #pragma once
 
 #include "device/kernels/ranges.cuh"
@@ -38,7 +39,7 @@ CQ_DEVICE bool take_tickets(const cq_launch &launch, Notes &notes) {
 
     if (rank < launch.size) {
         notes.call[rank] =
-            rank == 0 ? launch.call : cq_ticket_unpack(ticket, reinterpret_cast<uintptr_t>(control));
+            rank == 0 ? launch.call : cq_ticket_unpack(ticket, reinterpret_cast<uintptr_t>(launch.board));
         if (trouble || (rank != 0 && !(ticket.word[0] & CQ_FULL)))
             give_up(launch, notes, trouble ? CQ_STOPPED : CQ_CALLS_OVERLAP, rank);
         else
@@ -49,30 +50,22 @@ CQ_DEVICE bool take_tickets(const cq_launch &launch, Notes &notes) {
     return all_is_well(launch, notes);
 }
 
-CQ_DEVICE bool count_block(const cq_launch &launch) {
-    return gridDim.x == 1 || atomicInc(&launch.control->blocks_counted, gridDim.x - 1) == gridDim.x - 1;
-}
-
-template <typename Work>
-CQ_DEVICE void work_and_conclude(const cq_launch &launch, Work work) {
-    bool is_last = !launch.opens_gates && threadIdx.x == 0 && count_block(launch);
-    if (!launch.opens_gates && blockIdx.x == 0 && threadIdx.x == CQ_BLOCK_THREADS - 1)
-        poke<uint64_t>(&launch.board->member[0].gate, 0);
-    work();
-    if (launch.opens_gates) {
-        __syncthreads();
-        if (threadIdx.x == 0 && gridDim.x > 1)
-            __threadfence();
-        is_last = threadIdx.x == 0 && count_block(launch);
-    }
-    if (!is_last)
+CQ_DEVICE void conclude(const cq_launch &launch) {
+    __syncthreads();
+    if (threadIdx.x != 0)
         return;
+    if (gridDim.x > 1) {
+        __threadfence();
+        if (atomicInc(&launch.control->blocks_counted, gridDim.x - 1) != gridDim.x - 1)
+            return;
+    }
     launch.control->may_begin = 0;
     for (int rank = 1; rank < launch.size; rank++)
         launch.control->ticket[rank].word[0] = 0;
-    if (!launch.opens_gates)
-        return;
-    __threadfence_system();
+    if (launch.is_on_one_gpu) /* whatever the peers do next goes through this GPU's own L2 */
+        __threadfence();
+    else
+        __threadfence_system();
     for (int rank = 0; rank < launch.size; rank++)
         poke<uint64_t>(&launch.board->member[rank].gate, 0);
 }
@@ -108,12 +101,11 @@ template <typename Arithmetic>
 CQ_DEVICE void delegated(const cq_launch &launch, Notes &notes) {
     if (!take_tickets(launch, notes))
         return;
-    work_and_conclude(launch, [&] {
-        if constexpr (Arithmetic::REDUCES)
-            reduce_for_all<Arithmetic>(launch, notes);
-        else
-            move_for_all(launch, notes);
-    });
+    if constexpr (Arithmetic::REDUCES)
+        reduce_for_all<Arithmetic>(launch, notes);
+    else
+        move_for_all(launch, notes);
+    conclude(launch);
 }
 
 CQ_DEVICE cq_pair pair_of(const cq_uneven_launch &uneven, int rank, int peer) {
@@ -139,15 +131,14 @@ CQ_DEVICE void delegated_uneven(const cq_uneven_launch &uneven, Notes &notes) {
     }
     if (!all_is_well(launch, notes))
         return;
-    work_and_conclude(launch, [&] {
-        for_each_job(pairs, [&](int pair, Team team) {
-            const int sender = pair % launch.size;
-            const int receiver = pair / launch.size;
-            const cq_pair given = pair_of(uneven, sender, receiver);
-            const char *from = notes.in[sender] + given.in_at;
-            char *to = notes.out[receiver] + pair_of(uneven, receiver, sender).out_at;
-            if (from != to)
-                copy_range(team, from, ToBuffer{to}, given.in_bytes);
-        });
+    for_each_job(pairs, [&](int pair, Team team) {
+        const int sender = pair % launch.size;
+        const int receiver = pair / launch.size;
+        const cq_pair given = pair_of(uneven, sender, receiver);
+        const char *from = notes.in[sender] + given.in_at;
+        char *to = notes.out[receiver] + pair_of(uneven, receiver, sender).out_at;
+        if (from != to)
+            copy_range(team, from, ToBuffer{to}, given.in_bytes);
     });
+    conclude(launch);
 }

@@ -32,11 +32,8 @@ CQ_KERNEL cliq_stage_move(const CQ_ARGUMENT cq_launch launch) {
 COLLECTIVE_KERNELS(one_shot)
 COLLECTIVE_KERNELS(two_shot)
 COLLECTIVE_KERNELS(delegated)
+NORM_KERNELS(fused_norm)
 NORM_KERNELS(normalize_rows)
 KERNEL(two_shot_uneven, cq_uneven_launch, two_shot_uneven)
 KERNEL(delegated_uneven, cq_uneven_launch, delegated_uneven)
 KERNEL(receive_move, cq_receive_launch, receive_all)
-
-/* These hold a whole row in registers, so each block takes the place of two. */
-#define CQ_RESIDENT_BLOCKS 1
-NORM_KERNELS(fused_norm)

@@ -7,45 +7,44 @@
 #include "device/kernels/meeting.cuh"
 #include "device/kernels/ranges.cuh"
 
-/* This thread's packet number `turn`. */
-CQ_DEVICE uint64_t *packet_at(const cq_launch &launch, const Notes &notes, int receiver, int sender,
-                              int turn) {
+CQ_DEVICE uint64_t *packet_at(const cq_launch &launch, const Notes &notes, int receiver, int sender) {
     const unsigned lane = (blockIdx.x * 2 + parity(notes)) * launch.size + sender;
     return part_of<uint64_t>(notes.control[receiver], launch.layout.packets) +
-           2 * (lane * CQ_BLOCK_UNITS + turn * CQ_BLOCK_THREADS + threadIdx.x);
+           2 * (lane * CQ_BLOCK_THREADS + threadIdx.x);
 }
 
-CQ_DEVICE void send_unit(const cq_launch &launch, const Notes &notes, int to, int turn, uint64_t unit) {
-    store_pair(packet_at(launch, notes, to, launch.rank, turn), CQ_FULL | (unit & UINT32_MAX),
+CQ_DEVICE void send_unit(const cq_launch &launch, const Notes &notes, int to, uint64_t unit) {
+    store_pair(packet_at(launch, notes, to, launch.rank), CQ_FULL | (unit & UINT32_MAX),
                CQ_FULL | unit >> 32);
 }
 
-/* Takes `count` units, of at most MOST, from turn `first` on. */
-template <int MOST>
-CQ_DEVICE bool receive_units(const cq_launch &launch, Notes &notes, int from, int first, int count,
-                             uint64_t *units) {
-    uint64_t *packets = packet_at(launch, notes, launch.rank, from, first);
-    uint64_t low[MOST] = {};
-    uint64_t high[MOST] = {};
-    const bool have_arrived = await(launch, notes, from, [&] {
-        bool are_full = true;
-#pragma unroll
-        for (int i = 0; i < MOST; i++) {
-            if (i < count)
-                load_pair(packets + 2 * i * CQ_BLOCK_THREADS, low[i], high[i]);
-        }
-#pragma unroll
-        for (int i = 0; i < MOST; i++)
-            are_full = are_full && (i >= count || (low[i] && high[i]));
-        return are_full;
+CQ_DEVICE bool receive_unit(const cq_launch &launch, Notes &notes, int from, uint64_t &unit) {
+    uint64_t *packet = packet_at(launch, notes, launch.rank, from);
+    uint64_t low;
+    uint64_t high;
+    const bool has_arrived = await(launch, notes, from, [&] {
+        load_pair(packet, low, high);
+        return low && high;
     });
-#pragma unroll
-    for (int i = 0; i < MOST; i++) {
-        if (i < count)
-            store_pair(packets + 2 * i * CQ_BLOCK_THREADS, 0, 0);
-        units[i] = (low[i] & UINT32_MAX) | high[i] << 32;
+    store_pair(packet, 0, 0);
+    unit = (low & UINT32_MAX) | high << 32;
+    return has_arrived;
+}
+
+/* Reduces all ranks' units; false if this gave up. */
+template <typename Format>
+CQ_DEVICE bool reduce_units(const cq_launch &launch, Notes &notes, cliq_op op, uint64_t own,
+                            uint64_t &result) {
+    Accumulator<Format, uint64_t> total;
+#pragma unroll 1
+    for (int rank = 0; rank < launch.size; rank++) {
+        uint64_t unit = own;
+        if (rank != launch.rank && !receive_unit(launch, notes, rank, unit))
+            return false;
+        total.take(op, rank == 0, unit, notes.scale[rank]);
     }
-    return have_arrived;
+    result = total.result(op, launch.size);
+    return true;
 }
 
 CQ_DEVICE bool is_whole_unit(const char *buffer, uint64_t at, uint64_t bytes) {
@@ -79,87 +78,52 @@ CQ_DEVICE void store_unit(char *buffer, uint64_t at, uint64_t bytes, uint64_t un
         buffer[at + i] = static_cast<char>(unit >> 8 * i);
 }
 
-CQ_DEVICE uint64_t start_of_turn(int turn) {
-    const Team grid = whole_grid();
-    return static_cast<uint64_t>(turn * grid.threads + grid.thread) * CQ_UNIT_BYTES;
-}
-
-/* What this rank has for `receiver` in a turn. `first` is what it has for itself in the first. */
-CQ_DEVICE uint64_t unit_for(const cq_launch &launch, int receiver, int turn, uint64_t first) {
-    if (turn == 0 && (launch.shape.in_step == 0 || receiver == launch.rank))
-        return first;
-    return load_unit(launch.in + receiver * launch.shape.in_step, start_of_turn(turn), launch.bytes);
-}
-
-CQ_DEVICE void send_units(const cq_launch &launch, const Notes &notes, uint64_t first) {
+/* `own` is what this rank has for itself. */
+CQ_DEVICE void send_units(const cq_launch &launch, const Notes &notes, uint64_t at, uint64_t own) {
+    const cq_shape &shape = launch.shape;
 #pragma unroll 1
-    for (int turn = 0; start_of_turn(turn) < launch.bytes; turn++) {
-#pragma unroll 1
-        for (int rank = 0; rank < launch.size; rank++) {
-            if (rank != launch.rank && has(launch.shape.receivers, rank))
-                send_unit(launch, notes, rank, turn, unit_for(launch, rank, turn, first));
-        }
-    }
-}
-
-/* Calls take(sender, unit) for each sender in order, and then finish(), for each of this thread's turns. */
-template <typename Take, typename Finish>
-CQ_DEVICE void for_each_unit(const cq_launch &launch, Notes &notes, uint64_t first, Take take,
-                             Finish finish) {
-#pragma unroll 1
-    for (int turn = 0; start_of_turn(turn) < launch.bytes; turn++) {
-#pragma unroll 1
-        for (int rank = 0; rank < launch.size; rank++) {
-            uint64_t unit;
-            if (!has(launch.shape.senders, rank))
-                continue;
-            if (rank == launch.rank)
-                unit = unit_for(launch, rank, turn, first);
-            else if (!receive_units<1>(launch, notes, rank, turn, 1, &unit))
-                return;
-            take(rank, start_of_turn(turn), unit);
-        }
-        finish(start_of_turn(turn));
+    for (int rank = 0; rank < launch.size; rank++) {
+        if (rank != launch.rank && has(shape.receivers, rank))
+            send_unit(launch, notes, rank,
+                      shape.in_step ? load_unit(launch.in + rank * shape.in_step, at, launch.bytes) : own);
     }
 }
 
 template <typename Arithmetic>
-CQ_DEVICE void use_units(const cq_launch &launch, Notes &notes, uint64_t first) {
+CQ_DEVICE void use_units(const cq_launch &launch, Notes &notes, uint64_t at, uint64_t own) {
     if constexpr (Arithmetic::REDUCES) {
         Arithmetic::apply(launch, [&](auto format, cliq_op op) {
-            Accumulator<decltype(format), uint64_t> total;
-            for_each_unit(
-                launch, notes, first,
-                [&](int rank, uint64_t, uint64_t unit) {
-                    total.take(op, rank == 0, unit, notes.scale[rank]);
-                },
-                [&](uint64_t at) {
-                    store_unit(launch.out, at, launch.bytes, total.result(op, launch.size));
-                });
+            if (uint64_t result; reduce_units<decltype(format)>(launch, notes, op, own, result))
+                store_unit(launch.out, at, launch.bytes, result);
         });
     } else {
-        const auto keep = [&](int rank, uint64_t at, uint64_t unit) {
-            store_unit(launch.out + rank * launch.shape.out_step, at, launch.bytes, unit);
-        };
-        for_each_unit(launch, notes, first, keep, [](uint64_t) {});
+#pragma unroll 1
+        for (int rank = 0; rank < launch.size; rank++) {
+            uint64_t unit = own;
+            if (has(launch.shape.senders, rank) &&
+                (rank == launch.rank || receive_unit(launch, notes, rank, unit)))
+                store_unit(launch.out + rank * launch.shape.out_step, at, launch.bytes, unit);
+        }
     }
 }
 
+/* Each thread has one unit of each block. */
 template <typename Arithmetic>
 CQ_DEVICE void one_shot(const cq_launch &launch, Notes &notes) {
-    const bool sends = has(launch.shape.senders, launch.rank);
+    const uint64_t at = whole_grid().thread * CQ_UNIT_BYTES;
+    const bool sends = at < launch.bytes && has(launch.shape.senders, launch.rank);
     /* Loaded first, so that its latency hides behind that of begin_round. */
-    const uint64_t first =
-        load_unit(launch.in + launch.rank * launch.shape.in_step, start_of_turn(0), sends ? launch.bytes : 0);
+    const uint64_t own =
+        sends ? load_unit(launch.in + launch.rank * launch.shape.in_step, at, launch.bytes) : 0;
     if (!begin_round(launch, notes))
         return;
     announce_call(launch, notes);
     if (sends)
-        send_units(launch, notes, first);
+        send_units(launch, notes, at, own);
     if (!hear_calls<false>(launch, notes))
         return;
-    if (has(launch.shape.receivers, launch.rank))
-        use_units<Arithmetic>(launch, notes, first);
+    if (at < launch.bytes && has(launch.shape.receivers, launch.rank))
+        use_units<Arithmetic>(launch, notes, at, own);
     if (all_is_well(launch, notes))
         end_round(launch, notes);
 }

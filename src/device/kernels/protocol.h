@@ -1,6 +1,7 @@
 /* What the kernels and the host code that launches them have in common. Compiles as C and as CUDA C++. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "cliq.h"
@@ -16,9 +17,10 @@ enum {
     CQ_RESIDENT_BLOCKS = 2, /* that fit on a multiprocessor at once */
     CQ_MOST_BLOCKS = 512,   /* of a kernel that meets its peers */
     CQ_VECTOR_BYTES = 16,
-    CQ_UNIT_BYTES = 8,   /* of data in a packet, which is twice as long */
-    CQ_THREAD_UNITS = 4, /* the most that a thread sends to one rank in one call */
-    CQ_BLOCK_UNITS = CQ_THREAD_UNITS * CQ_BLOCK_THREADS,
+    CQ_UNIT_BYTES = 8,                                 /* of data in a packet, which is twice as long */
+    CQ_CHUNK_BYTES = CQ_UNIT_BYTES * CQ_BLOCK_THREADS, /* that a block sends to one rank in one call */
+    CQ_ROW_CHUNKS = 8,                                 /* the most in a row of the fused RMSNorm */
+    CQ_ROW_SUMS = CQ_ROW_CHUNKS * CQ_BLOCK_THREADS / 32,
     CQ_MOST_SENDS = 1024,   /* of one rank in one group */
     CQ_KERNEL_RECEIVES = 64 /* that one kernel serves */
 };
@@ -143,47 +145,64 @@ enum { CQ_PARCEL_BITS = 16, CQ_PARCEL_COUNT_SHIFT = 1, CQ_FIRST_PARCEL_SHIFT = 1
  * the low end, with the width of each field:
  *   word 0: in 45, count 3 (its bits 19 to 21), what 14, CQ_TICKET_IS_WIDE, CQ_FULL
  *   word 1: out 45, count 19
- * The others follow word 1 unpacked. */
-enum { CQ_NARROW_WORDS = 2, CQ_TICKET_WORDS = CQ_NARROW_WORDS + CQ_CALL_MULTICAST_IN };
+ * A wide one has `what` in word 0, then count, in and out, and last the factor if word 0 says so. */
+enum { CQ_TICKET_WORDS = 6 };
 struct cq_ticket {
     uint64_t word[CQ_TICKET_WORDS];
 };
 
 #define CQ_TICKET_IS_WIDE (UINT64_C(1) << 62)
+#define CQ_TICKET_HAS_FACTOR (UINT64_C(1) << 61)
 
-/* Addresses are packed by their distance from `anchor`, near which the reader maps everything. */
-CQ_BOTH_SIDES uint64_t cq_ticket_shift(uint64_t location, uint64_t anchor) {
-    return location & 1 ? 0 : 2 * anchor - (UINT64_C(1) << 44);
+CQ_BOTH_SIDES int cq_ticket_length(uint64_t first_word) {
+    return !(first_word & CQ_TICKET_IS_WIDE) ? 2 : first_word & CQ_TICKET_HAS_FACTOR ? 5 : 4;
+}
+
+/* The driver maps memory either low in the address space, or near the reader's other mappings, of which
+ * `anchor` is one. Bit 44 of a packed location says that it counts from there. */
+#define CQ_NEAR_ANCHOR (UINT64_C(1) << 44)
+
+CQ_BOTH_SIDES uint64_t cq_anchor_origin(uint64_t anchor) {
+    return 2 * anchor - CQ_NEAR_ANCHOR / 2;
+}
+
+/* Has more than 45 bits if the location does not fit. */
+CQ_BOTH_SIDES uint64_t cq_location_pack(uint64_t location, uint64_t anchor) {
+    const uint64_t distance = location - cq_anchor_origin(anchor);
+    return location < CQ_NEAR_ANCHOR   ? location
+           : distance < CQ_NEAR_ANCHOR ? distance | CQ_NEAR_ANCHOR
+                                       : UINT64_MAX;
+}
+
+CQ_BOTH_SIDES uint64_t cq_location_unpack(uint64_t word, uint64_t anchor) {
+    return cq_bits(word, 0, 44) + (word & CQ_NEAR_ANCHOR ? cq_anchor_origin(anchor) : 0);
 }
 
 CQ_BOTH_SIDES struct cq_ticket cq_ticket_pack(struct cq_device_call call, uint64_t anchor) {
     const uint64_t *word = call.word;
     const uint64_t count = word[CQ_CALL_COUNT];
-    const uint64_t in = word[CQ_CALL_IN] - cq_ticket_shift(word[CQ_CALL_IN], anchor);
-    const uint64_t out = word[CQ_CALL_OUT] - cq_ticket_shift(word[CQ_CALL_OUT], anchor);
-    struct cq_ticket ticket = {{CQ_FULL | CQ_TICKET_IS_WIDE}};
-    if ((in | out) >> 45 || count >> 22 || word[CQ_CALL_WHAT] >> 14 || word[CQ_CALL_LOW] ||
-        word[CQ_CALL_HIGH]) {
-        for (int i = CQ_NARROW_WORDS; i < CQ_TICKET_WORDS; i++)
-            ticket.word[i] = word[i - CQ_NARROW_WORDS];
-        return ticket;
-    }
-    ticket.word[0] = in | count >> 19 << 45 | word[CQ_CALL_WHAT] << 48 | CQ_FULL;
-    ticket.word[1] = out | count << 45;
-    return ticket;
+    const uint64_t factor = word[CQ_CALL_LOW] | word[CQ_CALL_HIGH] << 32;
+    const uint64_t in = cq_location_pack(word[CQ_CALL_IN], anchor);
+    const uint64_t out = cq_location_pack(word[CQ_CALL_OUT], anchor);
+    const struct cq_ticket narrow = {
+        {in | count >> 19 << 45 | word[CQ_CALL_WHAT] << 48 | CQ_FULL, out | count << 45}};
+    const struct cq_ticket wide = {
+        {word[CQ_CALL_WHAT] | (factor ? CQ_TICKET_HAS_FACTOR : 0) | CQ_TICKET_IS_WIDE | CQ_FULL, count,
+         word[CQ_CALL_IN], word[CQ_CALL_OUT], factor}};
+    return (in | out) >> 45 || count >> 22 || word[CQ_CALL_WHAT] >> 14 || factor ? wide : narrow;
 }
 
 CQ_BOTH_SIDES struct cq_device_call cq_ticket_unpack(struct cq_ticket ticket, uint64_t anchor) {
+    const uint64_t *word = ticket.word;
+    const bool is_wide = word[0] & CQ_TICKET_IS_WIDE;
+    const uint64_t factor = cq_ticket_length(word[0]) == 5 ? word[4] : 0;
     struct cq_device_call call = {{0}};
-    if (ticket.word[0] & CQ_TICKET_IS_WIDE) {
-        for (int i = CQ_NARROW_WORDS; i < CQ_TICKET_WORDS; i++)
-            call.word[i - CQ_NARROW_WORDS] = ticket.word[i];
-        return call;
-    }
-    call.word[CQ_CALL_COUNT] = ticket.word[1] >> 45 | cq_bits(ticket.word[0], 45, 3) << 19;
-    call.word[CQ_CALL_WHAT] = cq_bits(ticket.word[0], 48, 14);
-    call.word[CQ_CALL_IN] = cq_bits(ticket.word[0], 0, 45) + cq_ticket_shift(ticket.word[0], anchor);
-    call.word[CQ_CALL_OUT] = cq_bits(ticket.word[1], 0, 45) + cq_ticket_shift(ticket.word[1], anchor);
+    call.word[CQ_CALL_COUNT] = is_wide ? word[1] : word[1] >> 45 | cq_bits(word[0], 45, 3) << 19;
+    call.word[CQ_CALL_WHAT] = is_wide ? cq_bits(word[0], 0, 61) : cq_bits(word[0], 48, 14);
+    call.word[CQ_CALL_IN] = is_wide ? word[2] : cq_location_unpack(word[0], anchor);
+    call.word[CQ_CALL_OUT] = is_wide ? word[3] : cq_location_unpack(word[1], anchor);
+    call.word[CQ_CALL_LOW] = factor & UINT32_MAX;
+    call.word[CQ_CALL_HIGH] = factor >> 32;
     return call;
 }
 
@@ -218,7 +237,8 @@ struct cq_control_layout {
     uint32_t pairs;    /* struct cq_pair [rank][peer], of a delegated call */
     uint32_t calls;    /* struct cq_device_call [block][parity][sender] */
     uint32_t done;     /* uint64_t [block][sender] */
-    uint32_t packets;  /* 2 * CQ_UNIT_BYTES [block][parity][sender][CQ_BLOCK_UNITS] */
+    uint32_t packets;  /* 2 * CQ_UNIT_BYTES [block][parity][sender][thread] */
+    uint32_t row_sums; /* uint64_t [block][CQ_ROW_SUMS] */
 };
 
 /* ---- Kernels' arguments ---- */
@@ -241,7 +261,7 @@ struct cq_launch {
     const uint64_t *mappings; /* in host memory, [rank][CQ_SEGMENTS] */
     uint64_t timeout;         /* nanoseconds */
     struct cq_control_layout layout;
-    uint32_t opens_gates;
+    bool is_on_one_gpu;
 };
 
 struct cq_uneven_launch {
@@ -268,5 +288,6 @@ struct cq_norm_launch {
     char *residual;
     const char *weight;
     uint64_t rows;
+    uint32_t chunks; /* of a row, in the fused kernel */
     float width, epsilon;
 };

@@ -1,5 +1,5 @@
-/* Adding a sum to the residual and normalising it, with one block for each row. Both kernels give each unit
- * to the same thread, so they give the same bits. */
+/* Adding a sum to the residual, and normalising it. Both kernels add a row's squares in the same order, so
+ * they give the same bits: each warp has a sum for every chunk number modulo CQ_ROW_CHUNKS. */
 #pragma once
 
 #include "device/kernels/packets.cuh"
@@ -36,121 +36,132 @@ struct Lanes {
     }
 };
 
-/* The first half of a sum over the block; a barrier must follow. */
-CQ_DEVICE void offer_squares(Notes &notes, float squares) {
+CQ_DEVICE float sum_over_warp(float value) {
 #pragma unroll
     for (int distance = 16; distance > 0; distance /= 2)
-        squares += lane_xor(squares, distance);
-    if (threadIdx.x % 32 == 0)
-        notes.partial_sums[threadIdx.x / 32] = squares;
+        value += lane_xor(value, distance);
+    return value;
+}
+
+CQ_DEVICE unsigned row_sum_of(unsigned chunk) {
+    return chunk * (CQ_BLOCK_THREADS / 32) + threadIdx.x / 32;
 }
 
 CQ_DEVICE float norm_factor(const cq_norm_launch &norm, const Notes &notes) {
     float squares = 0;
 #pragma unroll
-    for (const float partial : notes.partial_sums)
-        squares += partial;
-    return 1 / sqrtf(squares / norm.width + norm.epsilon);
+    for (int i = 0; i < CQ_ROW_SUMS; i += 32)
+        squares += notes.row_sums[i + threadIdx.x % 32];
+    return 1 / sqrtf(sum_over_warp(squares) / norm.width + norm.epsilon);
 }
 
-CQ_DEVICE uint64_t place_in_row(uint64_t turn) {
-    return (turn * CQ_BLOCK_THREADS + threadIdx.x) * CQ_UNIT_BYTES;
+/* ---- After an all-reduce into `out`, with a block for each row ---- */
+
+constexpr int NORM_DEPTH = 4;
+
+/* Calls use(chunk, at, unit of a, unit of b) for this thread's units, with the loads of several in flight. */
+template <typename Use>
+CQ_DEVICE void for_each_pair(const char *a, const char *b, uint64_t bytes, Use use) {
+#pragma unroll 1
+    for (uint64_t begin = 0; begin < bytes; begin += CQ_ROW_CHUNKS * CQ_CHUNK_BYTES) {
+#pragma unroll
+        for (int first = 0; first < CQ_ROW_CHUNKS; first += NORM_DEPTH) {
+            const uint64_t at = begin + first * CQ_CHUNK_BYTES + threadIdx.x * CQ_UNIT_BYTES;
+            uint64_t units[NORM_DEPTH][2];
+            if (at >= bytes)
+                break;
+#pragma unroll
+            for (int i = 0; i < NORM_DEPTH; i++) {
+                units[i][0] = load_unit(a, at + i * CQ_CHUNK_BYTES, bytes);
+                units[i][1] = load_unit(b, at + i * CQ_CHUNK_BYTES, bytes);
+            }
+#pragma unroll
+            for (int i = 0; i < NORM_DEPTH; i++)
+                use(first + i, at + i * CQ_CHUNK_BYTES, units[i][0], units[i][1]);
+        }
+    }
 }
 
-/* After an all-reduce into `out`. */
 template <typename Format>
 CQ_DEVICE void normalize_rows(const cq_norm_launch &norm, Notes &notes) {
     const uint64_t bytes = norm.launch.bytes;
     for (uint64_t row = blockIdx.x; row < norm.rows; row += gridDim.x) {
         char *out = norm.launch.out + row * bytes;
         char *residual = norm.residual + row * bytes;
-        float squares = 0;
-        for (uint64_t turn = 0, at; (at = place_in_row(turn)) < bytes; turn++)
-            store_unit(
-                residual, at, bytes,
-                Lanes<Format>::add(load_unit(out, at, bytes), load_unit(residual, at, bytes), squares));
-        offer_squares(notes, squares);
+        float squares[CQ_ROW_CHUNKS] = {};
+        for_each_pair(out, residual, bytes, [&](int chunk, uint64_t at, uint64_t sum, uint64_t old) {
+            store_unit(residual, at, bytes, Lanes<Format>::add(sum, old, squares[chunk]));
+        });
+#pragma unroll
+        for (int chunk = 0; chunk < CQ_ROW_CHUNKS; chunk++) {
+            const float sum =
+                static_cast<uint64_t>(chunk) * CQ_CHUNK_BYTES < bytes ? sum_over_warp(squares[chunk]) : 0;
+            if (threadIdx.x % 32 == 0)
+                notes.row_sums[row_sum_of(chunk)] = sum;
+        }
         __syncthreads();
         const float factor = norm_factor(norm, notes);
-        for (uint64_t turn = 0, at; (at = place_in_row(turn)) < bytes; turn++)
-            store_unit(out, at, bytes,
-                       Lanes<Format>::normalize(load_unit(residual, at, bytes), factor,
-                                                load_unit(norm.weight, at, bytes)));
+        for_each_pair(residual, norm.weight, bytes, [&](int, uint64_t at, uint64_t added, uint64_t weight) {
+            store_unit(out, at, bytes, Lanes<Format>::normalize(added, factor, weight));
+        });
         __syncthreads();
     }
 }
 
-struct Units {
-    uint64_t of[CQ_THREAD_UNITS];
-};
+/* ---- With the all-reduce, through packets, and with a block for each chunk ---- */
 
-CQ_DEVICE Units load_units(const char *row, uint64_t bytes) {
-    Units units;
-#pragma unroll
-    for (int turn = 0; turn < CQ_THREAD_UNITS; turn++)
-        units.of[turn] = load_unit(row, place_in_row(turn), bytes);
-    return units;
-}
+/* Gives each warp's sum to the row's other blocks, and takes theirs. Each word has one writer, and one reader
+ * that empties it within the same kernel. */
+CQ_DEVICE void pool_row_sums(const cq_norm_launch &norm, Notes &notes, unsigned chunk, float own) {
+    const cq_launch &launch = norm.launch;
+    const auto word_of = [&](unsigned block, unsigned sum) {
+        return part_of<uint64_t>(launch.control, launch.layout.row_sums) + block * CQ_ROW_SUMS + sum;
+    };
+    const unsigned lane = threadIdx.x % 32;
+    if (lane == chunk)
+        notes.row_sums[row_sum_of(chunk)] = own;
+    else if (lane < norm.chunks)
+        poke(word_of(blockIdx.x - chunk + lane, row_sum_of(chunk)), CQ_FULL | __float_as_uint(own));
 
-/* The sum of all ranks' rows, of which this thread has `count` units. */
-template <typename Format>
-CQ_DEVICE Units sum_units(const cq_launch &launch, Notes &notes, const Units &own, int count) {
-    Accumulator<Format, uint64_t> total[CQ_THREAD_UNITS];
-    Units units;
-#pragma unroll 1
-    for (int rank = 0; rank < launch.size; rank++) {
-        units = own;
-        if (rank != launch.rank && !receive_units<CQ_THREAD_UNITS>(launch, notes, rank, 0, count, units.of))
-            break;
-#pragma unroll
-        for (int turn = 0; turn < CQ_THREAD_UNITS; turn++)
-            total[turn].take(CLIQ_SUM, rank == 0, units.of[turn], notes.scale[0]);
+    const unsigned their_chunk = threadIdx.x / (CQ_BLOCK_THREADS / 32);
+    uint64_t theirs = 0;
+    if (their_chunk < norm.chunks && their_chunk != chunk) {
+        uint64_t *word = word_of(blockIdx.x, threadIdx.x);
+        await(launch, notes, launch.rank, [&] { return (theirs = peek(word)) != 0; });
+        poke<uint64_t>(word, 0);
     }
-#pragma unroll
-    for (int turn = 0; turn < CQ_THREAD_UNITS; turn++)
-        units.of[turn] = total[turn].result(CLIQ_SUM, launch.size);
-    return units;
+    if (their_chunk < CQ_ROW_CHUNKS && their_chunk != chunk)
+        notes.row_sums[threadIdx.x] = __uint_as_float(static_cast<uint32_t>(theirs));
 }
 
-/* The all-reduce too, through packets, for rows that a block can hold in its registers. */
 template <typename Format>
 CQ_DEVICE void fused_norm(const cq_norm_launch &norm, Notes &notes) {
     const cq_launch &launch = norm.launch;
     const uint64_t bytes = launch.bytes;
-    const uint64_t row = blockIdx.x * bytes;
-    const Units own = load_units(launch.in + row, bytes);
+    const unsigned chunk = blockIdx.x % norm.chunks;
+    const uint64_t row = blockIdx.x / norm.chunks * bytes;
+    const uint64_t at = chunk * CQ_CHUNK_BYTES + threadIdx.x * CQ_UNIT_BYTES;
+    const uint64_t own = load_unit(launch.in + row, at, bytes);
+    const uint64_t old = load_unit(norm.residual + row, at, bytes);
+    const uint64_t weight = load_unit(norm.weight, at, bytes);
     if (!begin_round(launch, notes))
         return;
     announce_call(launch, notes);
-    int count = 0;
-#pragma unroll
-    for (int turn = 0; turn < CQ_THREAD_UNITS; turn++) {
-        count += place_in_row(turn) < bytes;
-#pragma unroll 1
-        for (int rank = 0; rank < launch.size && turn < count; rank++) {
-            if (rank != launch.rank)
-                send_unit(launch, notes, rank, turn, own.of[turn]);
-        }
-    }
-    Units residual = load_units(norm.residual + row, bytes);
+    if (at < bytes)
+        send_units(launch, notes, at, own);
     if (!hear_calls<false>(launch, notes))
         return;
-    const Units sum = sum_units<Format>(launch, notes, own, count);
-    const Units weight = load_units(norm.weight, bytes);
 
+    uint64_t sum = 0;
     float squares = 0;
-#pragma unroll
-    for (int turn = 0; turn < CQ_THREAD_UNITS; turn++)
-        residual.of[turn] = Lanes<Format>::add(sum.of[turn], residual.of[turn], squares);
-    offer_squares(notes, squares);
+    if (at < bytes)
+        reduce_units<Format>(launch, notes, CLIQ_SUM, own, sum);
+    const uint64_t added = Lanes<Format>::add(sum, old, squares);
+    pool_row_sums(norm, notes, chunk, sum_over_warp(squares));
     if (!all_is_well(launch, notes))
         return;
     const float factor = norm_factor(norm, notes);
-#pragma unroll
-    for (int turn = 0; turn < CQ_THREAD_UNITS; turn++) {
-        store_unit(norm.residual + row, place_in_row(turn), bytes, residual.of[turn]);
-        store_unit(launch.out + row, place_in_row(turn), bytes,
-                   Lanes<Format>::normalize(residual.of[turn], factor, weight.of[turn]));
-    }
+    store_unit(norm.residual + row, at, bytes, added);
+    store_unit(launch.out + row, at, bytes, Lanes<Format>::normalize(added, factor, weight));
     end_round(launch, notes);
 }

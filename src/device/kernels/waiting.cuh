@@ -34,7 +34,7 @@ struct Notes {
     const char *in[CLIQ_MAX_HOST_RANKS];
     char *out[CLIQ_MAX_HOST_RANKS];
     double scale[CLIQ_MAX_HOST_RANKS];
-    float partial_sums[CQ_BLOCK_THREADS / 32];
+    float row_sums[CQ_ROW_SUMS];
     uint32_t round;
     uint32_t has_given_up;
     unsigned long long missing;
