@@ -51,9 +51,14 @@ endfunction()
 
 foreach(name IN LISTS gpu_suites)
   add_stand_in_program(${name} ../gpu/${name}_test.c)
-  add_stand_in_suite(${name}_one_gpu ${name})
-  add_stand_in_suite(${name}_multicast ${name} STAND_IN_DEVICES=8 STAND_IN_MULTICAST=1)
+  # NVSHMEM, once started, keeps what it has until the process ends.
+  set(leaks STAND_IN_CHECK_LEAKS=$<NOT:$<STREQUAL:${name},nvshmem>>)
+  add_stand_in_suite(${name}_one_gpu ${name} ${leaks})
+  add_stand_in_suite(${name}_multicast ${name} ${leaks} STAND_IN_DEVICES=8 STAND_IN_MULTICAST=1)
 endforeach()
+# Some ranks share a GPU and others do not.
+add_stand_in_suite(collective_mixed collective STAND_IN_CHECK_LEAKS=1 STAND_IN_DEVICES=2)
+add_stand_in_suite(collective_no_peers collective STAND_IN_CHECK_LEAKS=1 STAND_IN_DEVICES=2 STAND_IN_PEER_ACCESS=0)
 
 find_suites(own_suites .)
 foreach(name IN LISTS own_suites)
