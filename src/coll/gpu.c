@@ -321,11 +321,9 @@ cliq_status cq_streams_run(struct cq_streams *streams, const struct cq_call *cal
     struct cq_visit visit;
     cliq_status status = cq_gpu_enter(streams->gpu, &visit);
     if (status == CLIQ_OK) {
-        status = streams->own_stream ? CLIQ_OK : driver->create_stream(&streams->own_stream);
-        if (status == CLIQ_OK)
-            status = cq_streams_enqueue(streams, call, on_host, buffers, streams->own_stream);
-        if (status == CLIQ_OK)
-            status = driver->synchronize_stream(streams->own_stream);
+        status = cq_streams_enqueue(streams, call, on_host, buffers, streams->own_stream);
+        const cliq_status drained = driver->synchronize_stream(streams->own_stream);
+        status = status == CLIQ_OK ? drained : status;
         cq_gpu_leave(&visit);
     }
     if (status == CLIQ_OK || status == CLIQ_ERR_CANCELLED)

@@ -29,6 +29,7 @@ struct cq_streams {
     struct cq_gpu *gpu;
     enum cq_gpu_plan plan;
     struct cq_gpu_limits limits;
+    bool is_for_blocking_calls;
     uint64_t anchor; /* where rank 0's kernels see the board; see cq_location_pack */
 
     struct cq_region control;

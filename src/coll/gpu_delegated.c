@@ -6,7 +6,10 @@
  *   rank 0:        fills its own gate; waits until all others are full; runs the kernel
  * The kernel voids the tickets, and empties the gates. Invariant: a gate is full exactly while its rank's
  * stream is in a call, and a ticket is valid for one kernel only. No word counts calls, so graphs can be
- * replayed. */
+ * replayed.
+ *
+ * Ranks in a blocking call can meet on the host, so they queue each wait only once it is over. Their streams
+ * are the library's own, and one that waited might hold up another that shares its hardware queue. */
 #include "coll/gpu.h"
 
 /* The gates are emptied one by one. For this long, a full gate beside an empty one may mean just that. */
@@ -30,6 +33,13 @@ static uint64_t full_gate(const struct cq_device_call *call) {
     const uint64_t what = call->word[CQ_CALL_WHAT];
     return CQ_FULL | cq_bits(call->word[CQ_CALL_COUNT], 0, COUNT_BITS) << COUNT_SHIFT |
            cq_bits(what, 0, what >> WHAT_BITS ? CQ_ROOT_SHIFT : WHAT_BITS) << WHAT_SHIFT;
+}
+
+static cliq_status drain_and_meet(const struct cq_queueing *queueing) {
+    struct cq_streams *streams = queueing->streams;
+    CQ_TRY(streams->gpu->driver->synchronize_stream(queueing->stream));
+    CQ_TRY(cq_streams_check(streams));
+    return cq_meet(streams->group);
 }
 
 static cliq_status hand_over_pairs(const struct cq_queueing *queueing,
@@ -67,7 +77,16 @@ static cliq_status hand_over(const struct cq_queueing *queueing, const struct cq
         ops[count++] = (struct cq_stream_op){CQ_WRITE, &words[i], ticket.word[i]};
     ops[count++] = (struct cq_stream_op){CQ_WRITE, own_gate, full_gate(&launch->call)};
     ops[count++] = (struct cq_stream_op){CQ_AWAIT_TOP_CLEAR, own_gate, 0};
-    return streams->gpu->driver->stream_ops(queueing->stream, ops, count);
+    if (!streams->is_for_blocking_calls)
+        return streams->gpu->driver->stream_ops(queueing->stream, ops, count);
+
+    CQ_TRY(streams->gpu->driver->stream_ops(queueing->stream, ops, count - 1));
+    cliq_status status = drain_and_meet(queueing);
+    if (status == CLIQ_OK)
+        status = cq_meet(streams->group);
+    if (status == CLIQ_OK || cq_fault(streams->group)) /* rank 0's kernel may yet be running */
+        CQ_TRY(streams->gpu->driver->stream_ops(queueing->stream, ops + count - 1, 1));
+    return status;
 }
 
 cliq_status cq_delegated_enqueue(const struct cq_queueing *queueing, struct cq_uneven_launch *uneven,
@@ -84,8 +103,12 @@ cliq_status cq_delegated_enqueue(const struct cq_queueing *queueing, struct cq_u
     for (int rank = 1; rank < launch->size; rank++)
         ops[rank] =
             (struct cq_stream_op){CQ_AWAIT_ANY_BIT, &launch->board->member[rank].gate, CQ_FULL | CQ_FAULTED};
+    const bool meets = queueing->streams->is_for_blocking_calls;
+    if (meets)
+        CQ_TRY(cq_meet(queueing->streams->group));
     CQ_TRY(driver->stream_ops(queueing->stream, ops, (size_t)launch->size));
-    return driver->launch(kernel, blocks, CQ_BLOCK_THREADS, queueing->stream, uneven);
+    CQ_TRY(driver->launch(kernel, blocks, CQ_BLOCK_THREADS, queueing->stream, uneven));
+    return meets ? drain_and_meet(queueing) : CLIQ_OK;
 }
 
 static cq_ranks find_missing(const struct cq_streams *streams) {

@@ -43,6 +43,8 @@ static cliq_status make_local_parts(struct cq_streams *streams, int board_fd, si
         status = gpu->driver->create_event(&streams->latest_captured_call);
     if (status == CLIQ_OK)
         status = gpu->driver->create_event(&streams->junction);
+    if (status == CLIQ_OK && streams->is_for_blocking_calls)
+        status = gpu->driver->create_stream(&streams->own_stream);
     cq_gpu_leave(&visit);
     streams->board = host_view;
     streams->launch.board = device_view;
@@ -90,6 +92,7 @@ cliq_status cq_streams_create(struct cq_streams *streams, const struct cq_reach 
     *streams = (struct cq_streams){
         .group = group,
         .gpu = reach->gpu,
+        .is_for_blocking_calls = options.is_for_blocking_calls,
         .control = CQ_NO_REGION,
         .exchange = {group, reach->mailbox,
                      options.is_for_blocking_calls ? CQ_BLOCKING_CHANNEL : CQ_STREAM_CHANNEL, reach->gpu,

@@ -54,11 +54,12 @@ static void every_type_and_operation(struct gpu_rank *g) {
         const size_t size = cliq_type_size(gpu_types[i]);
         for (cliq_op op = CLIQ_SUM; op <= CLIQ_AVG; op++) {
             for (int trial = 0; trial < SCALED(2, 1); trial++)
-                check_call(g, gpu_types[i], op, random_size(&shared, 48 * KIB / size), &shared);
+                check_call(g, gpu_types[i], op, random_size(&shared, SCALED(48, 12) * KIB / size), &shared);
         }
-        check_call(g, gpu_types[i], CLIQ_SUM, (300 * KIB + random_below(&shared, 999)) / size, &shared);
+        check_call(g, gpu_types[i], CLIQ_SUM, (SCALED(300, 40) * KIB + random_below(&shared, 999)) / size,
+                   &shared);
     }
-    check_call(g, CLIQ_F32, CLIQ_SUM, 3 * MIB / sizeof(float) + 3, &shared);
+    check_call(g, CLIQ_F32, CLIQ_SUM, SCALED(3 * MIB, 300 * KIB) / sizeof(float) + 3, &shared);
 }
 
 TEST(the_hosts_bits_between_processes) {

@@ -216,6 +216,7 @@ static void replay(const struct gpu_rank *g, enum memory_kind kind, int replays)
     CUDA(cudaGraphExecDestroy(graph));
     OK(cliq_barrier(g->comm, CLIQ_NOW));
     free_kind(g, kind, buffer, 4 * COUNT);
+    OK(cliq_barrier(g->comm, CLIQ_NOW));
 }
 
 static void replay_shared_and_staged(struct gpu_rank *g) {

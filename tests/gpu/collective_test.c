@@ -67,7 +67,8 @@ static void run_random_calls(struct gpu_rank *g) {
 }
 
 static void run_sizes(const int *sizes, size_t count, bool threads, int steps) {
-    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
+    if (threads)
+        setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
     for (size_t i = 0; i < count; i++)
         RUN_GPU(sizes[i], run_random_calls, threads, MOST_PENDING * SEAT_BYTES,
                 .data =

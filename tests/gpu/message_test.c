@@ -141,7 +141,8 @@ static void send_in_every_way(struct gpu_rank *g) {
 
 static void run_sizes(bool threads) {
     const int sizes[] = {2, 3, 4, 8};
-    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
+    if (threads)
+        setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
     for (size_t i = 0; i < COUNT_OF(sizes); i++)
         RUN_GPU(sizes[i], send_in_every_way, threads);
 }
