@@ -201,8 +201,9 @@ cliq_status cliq_comm_status(cliq_comm *comm, cliq_fault *fault);
  * 0 or CLIQ_ABORT_JOB. */
 cliq_status cliq_comm_abort(cliq_comm *comm, int code, const char *reason, uint32_t flags);
 
-/* Leaves the communicator, waiting for no peer; calls that have not finished fail. No other thread may be in
- * a call on it. Its windows and requests stay valid until they are freed. NULL is accepted. */
+/* Leaves the communicator, waiting for no peer (but destroy its graphs first); calls that have not finished
+ * fail. No other thread may be in a call on it. Its windows and requests stay valid until they are freed.
+ * NULL is accepted. */
 cliq_status cliq_comm_free(cliq_comm *comm);
 
 /* ---- Communicators made from others ----
@@ -431,8 +432,9 @@ cliq_status cliq_multicast_support(cliq_comm *comm);
 /* The size of each part: the size asked for, rounded up to whole pages. */
 size_t cliq_win_size(const cliq_win *win);
 cliq_status cliq_win_get_handle(const cliq_win *win, int rank, cliq_win_handle *handle);
-/* Unmaps the window here, waiting for no peer; the others keep their mappings. cliq's own stream calls and
- * graphs keep it mapped while they need it; the caller's kernels must have finished. NULL is accepted. */
+/* Unmaps the window here, waiting for no peer; the others keep their mappings. Its own communicator's stream
+ * calls and graphs keep it mapped while they need it; all other work on it must have finished. NULL is
+ * accepted. */
 cliq_status cliq_win_free(cliq_win *win);
 
 /* ---- Passing descriptors ---- */

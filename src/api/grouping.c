@@ -17,7 +17,8 @@ struct share {
     cliq_comm *comm;
     struct noted_collective *first, *last;
     struct cq_stream_message *messages;
-    size_t count, capacity, sends;
+    size_t count, capacity;
+    size_t counts[2]; /* of receives, and of sends */
     uint64_t capture; /* in which its messages' streams are, or 0 */
 };
 
@@ -42,6 +43,17 @@ static struct share **find_share(const cliq_comm *comm) {
 
 bool cq_group_holds(const cliq_comm *comm) {
     return *find_share(comm);
+}
+
+/* A window that is freed meanwhile stays mapped, as it does for a graph. */
+static void hold_window(const struct cq_device_buffer *buffer) {
+    if (buffer->window)
+        buffer->window->ties->references++;
+}
+
+static void let_window_go(const struct cq_device_buffer *buffer) {
+    if (buffer->window)
+        cq_graph_ties_release(buffer->window->ties);
 }
 
 /* Makes now the checks that queueing would make. */
@@ -71,6 +83,8 @@ cliq_status cq_queue_collective(cliq_comm *comm, const struct cq_call *call, cq_
     noted->next = NULL;
     noted->stream = stream;
     memcpy(noted->buffers, buffers, sizeof noted->buffers);
+    for (int i = 0; i < CQ_BUFFERS; i++)
+        hold_window(&buffers[i]);
     cq_call_keep(&noted->kept, call, on_host);
     *(share->first ? &share->last->next : &share->first) = noted;
     share->last = noted;
@@ -88,8 +102,9 @@ cliq_status cq_queue_message(cliq_comm *comm, struct cq_stream_message *message)
     CQ_TRY(admit(comm, message->stream, &state, &share));
     CQ_REQUIRE(share->count == 0 || share->capture == state.capture,
                "stream is not in the same graph capture as those of the group's other messages");
-    if (message->is_send && share->sends == CQ_MOST_SENDS)
-        return CQ_FAIL(CLIQ_ERR_LIMIT, "the group has %d sends on this communicator already", CQ_MOST_SENDS);
+    if (share->counts[message->is_send] == CQ_MOST_MESSAGES)
+        return CQ_FAIL(CLIQ_ERR_LIMIT, "the group has %d %s on this communicator already", CQ_MOST_MESSAGES,
+                       message->is_send ? "sends" : "receives");
     if (share->count == share->capacity) {
         struct cq_stream_message *grown = realloc(share->messages, (2 * share->count + 8) * sizeof *grown);
         if (!grown)
@@ -99,7 +114,8 @@ cliq_status cq_queue_message(cliq_comm *comm, struct cq_stream_message *message)
     }
     share->capture = state.capture;
     share->messages[share->count++] = *message;
-    share->sends += message->is_send;
+    share->counts[message->is_send]++;
+    hold_window(&message->buffer);
     return CLIQ_OK;
 }
 
@@ -127,6 +143,8 @@ static void queue_collectives(struct share *shares, struct outcome *outcome) {
             note(outcome, cq_streams_enqueue(&share->comm->streams, &noted->kept.call, noted->kept.on_host,
                                              noted->buffers, noted->stream));
             has_more |= (share->first = noted->next) != NULL;
+            for (int i = 0; i < CQ_BUFFERS; i++)
+                let_window_go(&noted->buffers[i]);
             free(noted);
         }
     }
@@ -167,6 +185,8 @@ static cliq_status end_group(void) {
     note(&outcome, queue_messages(group.shares));
     for (struct share *share; (share = group.shares); free(share)) {
         group.shares = share->next;
+        for (size_t i = 0; i < share->count; i++)
+            let_window_go(&share->messages[i].buffer);
         free(share->messages);
     }
     return outcome.status == CLIQ_OK ? CLIQ_OK : CQ_FAIL(outcome.status, "%s", outcome.explanation);

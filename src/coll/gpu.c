@@ -289,11 +289,8 @@ static cliq_status queue_work(struct job *job, cq_host_collective *on_host) {
 }
 
 static cliq_status enqueue(struct job *job, cq_host_collective *on_host) {
-    const struct cq_streams *streams = job->queueing.streams;
     CQ_TRY(cq_queueing_begin(&job->queueing));
-    CQ_TRY(cq_queueing_end(&job->queueing, queue_work(job, on_host), job->call->signature));
-    cq_queueing_count(&job->queueing, &streams->board->member[streams->group->rank].collectives);
-    return CLIQ_OK;
+    return cq_queueing_end(&job->queueing, queue_work(job, on_host), job->call->signature);
 }
 
 cliq_status cq_streams_enqueue(struct cq_streams *streams, const struct cq_call *call,

@@ -103,10 +103,8 @@ cliq_status cq_queueing_end(const struct cq_queueing *queueing, cliq_status stat
 cliq_status cq_queueing_hold(const struct cq_queueing *queueing, const struct cq_device_buffer *buffer);
 /* Copies to or from staging memory. */
 cliq_status cq_queueing_copy(const struct cq_queueing *queueing, char *to, const char *from, size_t bytes);
-/* Counts a call in one of the board's tallies. */
-void cq_queueing_count(const struct cq_queueing *queueing, uint32_t *tally);
 /* For the reaper; `context` is the struct cq_streams. */
-bool cq_streams_are_matched(void *context);
+bool cq_streams_allow_release(void *context);
 
 /* Room in staging memory for a buffer, misaligned as that is. `*at` runs from 0 to the total. */
 static inline size_t cq_staging_place(size_t *at, const struct cq_device_buffer *buffer) {
@@ -156,7 +154,7 @@ cliq_status cq_batches_enqueue(struct cq_batch *batches, size_t count);
 /* Raises a fault if this rank's stream waits in vain for a message or a receiver. */
 void cq_messages_watch(struct cq_streams *streams, uint64_t now);
 /* After a fault: lets the stream through; returns whether it was being held. */
-bool cq_messages_open_gates(const struct cq_streams *streams);
+bool cq_messages_open_gates(const struct cq_streams *streams, uint64_t now);
 
 /* ---- gpu_delegated.c ---- */
 
@@ -187,6 +185,8 @@ void cq_relay_watch(const struct cq_streams *streams);
  * is doing. After a fault, keepers store CQ_FAULTED, which ends the waits for a full gate and for an empty
  * one. */
 #define CQ_FAULTED (UINT64_C(1) << 62)
+/* A kernel that may have begun before the fault gets this long before the buffers' owners move on. */
+#define CQ_KERNEL_GRACE (100 * CQ_MILLISECOND)
 
 static inline _Atomic uint64_t *cq_gate(uint64_t *word) {
     return (_Atomic uint64_t *)word;

@@ -14,8 +14,6 @@
 
 /* The gates are emptied one by one. For this long, a full gate beside an empty one may mean just that. */
 #define RELEASE_TIME CQ_SECOND
-/* After a fault, a kernel that may have begun gets this long before the buffers' owners move on. */
-#define KERNEL_GRACE (100 * CQ_MILLISECOND)
 
 /* The call in a full gate serves only to name it in an error. It has room for a root, but not for a width. */
 enum {
@@ -121,7 +119,7 @@ static cq_ranks find_missing(const struct cq_streams *streams) {
 bool cq_delegated_open_gates(const struct cq_streams *streams, uint64_t now) {
     const struct cq_group *group = streams->group;
     /* A kernel that begins from now on sees the fault, and none has begun unless all gates are full. */
-    if (!find_missing(streams) && !cq_has_crashed(group, 0) && now - streams->faulted_since < KERNEL_GRACE)
+    if (!find_missing(streams) && !cq_has_crashed(group, 0) && now - streams->faulted_since < CQ_KERNEL_GRACE)
         return true;
     bool was_holding = false;
     for (int rank = 1; rank < group->size; rank++) {

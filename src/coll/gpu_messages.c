@@ -153,27 +153,39 @@ static cliq_status launch_receives(const struct cq_queueing *queueing, struct cq
                                         CQ_BLOCK_THREADS, queueing->stream, receive);
 }
 
+static cliq_status add_receipt(struct op_list *list, struct cq_receive_launch *argument,
+                               struct cq_receipt receipt) {
+    const int index = argument->count++;
+    struct cq_receipt *stored = &argument->launch.control->receipt[index];
+    argument->launch.shape.senders |= cq_rank_bit((int)receipt.from);
+    if (index < CQ_PASSED_RECEIPTS) {
+        argument->receipt[index] = receipt;
+        return CLIQ_OK;
+    }
+    CQ_TRY(add(list, CQ_WRITE, &stored->location, receipt.location));
+    CQ_TRY(add(list, CQ_WRITE, &stored->bytes, receipt.bytes));
+    CQ_TRY(add(list, CQ_WRITE, &stored->what, receipt.what));
+    return add(list, CQ_WRITE, &stored->from, receipt.from);
+}
+
 static cliq_status receive(struct cq_batch *batch) {
     const struct cq_streams *streams = batch->queueing.streams;
-    for (size_t next = 0; streams->plan != CQ_BY_RELAY && next < batch->count;) {
-        struct cq_receive_launch argument = {streams->launch};
-        size_t longest = 0;
-        argument.launch.call.word[CQ_CALL_WHAT] = cq_message_signature(0, 0).what;
-        for (; next < batch->count && argument.count < CQ_KERNEL_RECEIVES; next++) {
-            const struct cq_stream_message *message = &batch->messages[next];
-            const bool takes_any_tag = message->tag == CLIQ_ANY_TAG;
-            if (message->is_send)
-                continue;
-            argument.receipt[argument.count++] = (struct cq_receipt){
-                message->buffer.address, message->buffer.bytes,
-                takes_any_tag ? 0 : cq_message_signature(0, message->tag).what, message->peer, takes_any_tag};
-            argument.launch.shape.senders |= cq_rank_bit(message->peer);
-            longest = cq_max(longest, message->buffer.bytes);
-        }
-        if (argument.count)
-            CQ_TRY(launch_receives(&batch->queueing, &argument, longest));
+    struct cq_receive_launch argument = {streams->launch};
+    struct op_list list = {&batch->queueing};
+    size_t longest = 0;
+    argument.launch.call.word[CQ_CALL_WHAT] = cq_message_signature(0, 0).what;
+    for (size_t i = 0; streams->plan != CQ_BY_RELAY && i < batch->count; i++) {
+        const struct cq_stream_message *message = &batch->messages[i];
+        if (message->is_send)
+            continue;
+        const uint64_t what = message->tag == CLIQ_ANY_TAG ? 0 : cq_message_signature(0, message->tag).what;
+        CQ_TRY(add_receipt(&list, &argument,
+                           (struct cq_receipt){cq_at_address(message->buffer.address), message->buffer.bytes,
+                                               what, (uint64_t)message->peer}));
+        longest = cq_max(longest, message->buffer.bytes);
     }
-    return CLIQ_OK;
+    CQ_TRY(flush(&list));
+    return argument.count ? launch_receives(&batch->queueing, &argument, longest) : CLIQ_OK;
 }
 
 /* ---- Third step: waiting for the receivers ---- */
@@ -190,13 +202,11 @@ static cliq_status finish(struct cq_batch *batch) {
                    &streams->launch.board->member[rank].send_gate[cq_lowest_rank(left)], 0));
     CQ_TRY(flush(&list));
 
-    struct cq_stream_member *own = &streams->board->member[rank];
     for (size_t i = 0; i < batch->count; i++) {
         const struct cq_stream_message *message = &batch->messages[i];
         if (!message->is_send && message->staged)
             CQ_TRY(
                 cq_queueing_copy(queueing, message->buffer.address, message->staged, message->buffer.bytes));
-        cq_queueing_count(queueing, &(message->is_send ? own->sends : own->receives)[message->peer]);
     }
     return join_streams(batch, false);
 }
@@ -269,13 +279,18 @@ void cq_messages_watch(struct cq_streams *streams, uint64_t now) {
         judge(group, gone, sender, now - streams->receiving_since, "a receive on a stream");
 }
 
-bool cq_messages_open_gates(const struct cq_streams *streams) {
+bool cq_messages_open_gates(const struct cq_streams *streams, uint64_t now) {
+    const struct cq_group *group = streams->group;
     struct cq_stream_member *member = streams->board->member;
-    const int rank = streams->group->rank;
     bool was_holding = false;
-    for (int peer = 0; peer < streams->group->size; peer++) {
-        was_holding |= atomic_exchange(cq_gate(&member[rank].send_gate[peer]), CQ_FAULTED) != CQ_FAULTED;
-        was_holding |= atomic_exchange(cq_gate(&member[peer].send_gate[rank]), CQ_FAULTED) != CQ_FAULTED;
+    for (int peer = 0; peer < group->size; peer++) {
+        _Atomic uint64_t *gates[] = {cq_gate(&member[group->rank].send_gate[peer]),
+                                     cq_gate(&member[peer].send_gate[group->rank])};
+        const bool may_be_copying =
+            !cq_has_crashed(group, peer) && now - streams->faulted_since < CQ_KERNEL_GRACE;
+        for (size_t i = 0; i < CQ_COUNT_OF(gates); i++)
+            was_holding |= (may_be_copying && *gates[i] & CQ_FULL) ||
+                           atomic_exchange(gates[i], CQ_FAULTED) != CQ_FAULTED;
     }
     return was_holding;
 }

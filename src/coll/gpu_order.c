@@ -122,26 +122,11 @@ cliq_status cq_queueing_copy(const struct cq_queueing *queueing, char *to, const
         CQ_BLOCK_THREADS, queueing->stream, &(struct cq_launch){.in = from, .out = to, .bytes = bytes});
 }
 
-void cq_queueing_count(const struct cq_queueing *queueing, uint32_t *tally) {
-    if (!queueing->state.graph)
-        __atomic_store_n(tally, *tally + 1, __ATOMIC_RELAXED);
-}
-
-static bool is_behind(const uint32_t *theirs, const uint32_t *own) {
-    return (int32_t)(__atomic_load_n(theirs, __ATOMIC_RELAXED) - __atomic_load_n(own, __ATOMIC_RELAXED)) < 0;
-}
-
-bool cq_streams_are_matched(void *context) {
+bool cq_streams_allow_release(void *context) {
     const struct cq_streams *streams = context;
-    const int rank = streams->group->rank;
-    const struct cq_stream_member *own = &streams->board->member[rank];
-    /* Replays are not counted. Where they mark the event, wait for that instead. */
-    bool are_matched = !(graphs_keep_order(streams) && cq_graph_ties_hold(streams->ties));
-    for (int peer = 0; are_matched && peer < streams->group->size; peer++) {
-        const struct cq_stream_member *theirs = &streams->board->member[peer];
-        are_matched = !is_behind(&theirs->collectives, &own->collectives) &&
-                      !is_behind(&theirs->receives[rank], &own->sends[peer]) &&
-                      !is_behind(&theirs->sends[rank], &own->receives[peer]);
-    }
-    return are_matched || !streams->gpu->driver->is_event_pending(streams->progress.latest);
+    /* Nothing shows such a graph's replay, which may be waiting for another thread's launch. */
+    if (!graphs_keep_order(streams) && streams->limits.most_in_context > 1 &&
+        cq_graph_ties_hold(streams->ties))
+        return false;
+    return !streams->gpu->driver->is_event_pending(streams->progress.latest);
 }

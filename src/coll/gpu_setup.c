@@ -97,7 +97,7 @@ cliq_status cq_streams_create(struct cq_streams *streams, const struct cq_reach 
         .exchange = {group, reach->mailbox,
                      options.is_for_blocking_calls ? CQ_BLOCKING_CHANNEL : CQ_STREAM_CHANNEL, reach->gpu,
                      &streams->progress},
-        .queuer = {cq_streams_are_matched, streams},
+        .queuer = {cq_streams_allow_release, streams},
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .latest_capture = UINT64_MAX,
         .watchdog = {cq_streams_watch, streams}};

@@ -119,7 +119,7 @@ uint64_t cq_streams_watch(void *context) {
     __atomic_store_n(&streams->board->stop, 1, __ATOMIC_SEQ_CST);
     if (!streams->faulted_since)
         streams->faulted_since = now;
-    bool was_holding = cq_messages_open_gates(streams);
+    bool was_holding = cq_messages_open_gates(streams, now);
     if (streams->plan == CQ_BY_DELEGATION)
         was_holding |= cq_delegated_open_gates(streams, now);
     if (was_holding)

@@ -7,10 +7,11 @@
 #include "base/shared.h"
 #include "base/worker.h"
 
-/* A rank that always runs ahead is never matched, so now and then it is held back for its peers to catch up.
+/* A rank that always runs ahead is never idle, so after a while new calls are held back for its streams to
+ * drain. That is in vain if a call is waiting for one of those, so each try doubles the wait before the next.
  */
-#define HOLD_PERIOD (300 * CQ_MILLISECOND)
-#define HOLD_TIME (20 * CQ_MILLISECOND)
+#define FIRST_WAIT (300 * CQ_MILLISECOND)
+#define HOLD_TIME (250 * CQ_MILLISECOND)
 
 struct cq_reaper {
     const struct cq_gpu *gpu;
@@ -68,12 +69,12 @@ void cq_reaper_let_go(struct cq_reaper *reaper) {
     pthread_rwlock_unlock(&reaper->queueing);
 }
 
-static bool all_match_within(struct cq_reaper *reaper, uint64_t span) {
+static bool all_idle_within(struct cq_reaper *reaper, uint64_t span) {
     for (const uint64_t deadline = cq_deadline(span);; cq_nap(CQ_MILLISECOND)) {
         bool do_all = true;
         pthread_mutex_lock(&reaper->lock);
         for (const struct cq_queuer *queuer = reaper->queuers; do_all && queuer; queuer = queuer->next)
-            do_all = queuer->is_matched(queuer->context);
+            do_all = queuer->is_idle(queuer->context);
         pthread_mutex_unlock(&reaper->lock);
         if (do_all || cq_now() >= deadline)
             return do_all;
@@ -82,10 +83,12 @@ static bool all_match_within(struct cq_reaper *reaper, uint64_t span) {
 
 static void release_when_safe(const struct release *release) {
     struct cq_reaper *reaper = release->reaper;
+    uint64_t wait = FIRST_WAIT;
     for (bool is_safe = false; !is_safe;) {
-        const bool seems_safe = all_match_within(reaper, HOLD_PERIOD);
+        const bool seems_safe = all_idle_within(reaper, wait);
+        wait *= seems_safe ? 1 : 2;
         pthread_rwlock_wrlock(&reaper->queueing);
-        is_safe = all_match_within(reaper, seems_safe ? CQ_MILLISECOND : HOLD_TIME);
+        is_safe = all_idle_within(reaper, seems_safe ? CQ_MILLISECOND : HOLD_TIME);
         if (is_safe)
             release->release(release->address);
         pthread_rwlock_unlock(&reaper->queueing);

@@ -1,15 +1,15 @@
 /* A thread for the releases that wait for all of a context's work, and hold up its launches meanwhile.
  *
  * If that work included a call that waits for a peer, and the peer were waiting for a launch from this
- * process, none could go on. So a release begins only when the peers have queued their side of every call
- * that is queued here, and no call is queued until it has ended. */
+ * process, none could go on. So a release begins only when no such call is unfinished, and none is queued
+ * until it has ended. */
 #pragma once
 
 #include "device/gpu.h"
 
 /* One of those who queue calls that wait for peers. */
 struct cq_queuer {
-    bool (*is_matched)(void *context); /* called in the GPU's context */
+    bool (*is_idle)(void *context); /* called in the GPU's context */
     void *context;
     struct cq_queuer *next;
 };

@@ -185,7 +185,32 @@ static void outlast_a_stopped_peer(struct gpu_rank *g) {
     free_kind(g, POOL_MEMORY, buffer[1], 4 * COUNT);
 }
 
+/* Rank 0 has a handle to close while it waits for a message that comes only after its own next call. */
+static void close_a_handle_between_calls(struct gpu_rank *g) {
+    struct gpu_rank other = *g;
+    OK(cliq_comm_dup(g->comm, NULL, &other.comm));
+    CUDA(cudaStreamCreateWithFlags(&other.stream, cudaStreamNonBlocking));
+    char *buffer = allocate_kind(g, PLAIN_MEMORY, 4 * MIB);
+    sum_and_check(g, buffer, 1, COUNT);
+    fill(g, g->memory, 5 + g->rank, 2);
+    free_kind(g, PLAIN_MEMORY, buffer, 4 * MIB);
+    if (g->rank == 0) {
+        OK(cliq_recv(other.comm, g->memory + 4, 4, 1, 0, NULL, cliq_on(other.stream)));
+        sleep_for(0.6);
+        OK(cliq_send(g->comm, g->memory, 4, 1, 0, cliq_on(g->stream)));
+    } else {
+        OK(cliq_recv(g->comm, g->memory, 4, 0, 0, NULL, cliq_on(g->stream)));
+        OK(cliq_send(other.comm, g->memory, 4, 0, 0, cliq_on(g->stream)));
+    }
+    OK(finish(g));
+    OK(finish(&other));
+    check_filled(g, g->memory, 5, 2 - (size_t)g->rank);
+    OK(cliq_comm_free(other.comm));
+    CUDA(cudaStreamDestroy(other.stream));
+}
+
 static void keep_going(struct gpu_rank *g) {
+    close_a_handle_between_calls(g);
     block_in_the_driver(g);
     outlast_a_stopped_peer(g);
 }

@@ -89,14 +89,19 @@ static void group_differently(const struct gpu_rank *g) {
 
 /* Rank 0 lists rank 1 first, but that sends only after rank 0 has taken rank 2's message. */
 static void arrive_out_of_order(const struct gpu_rank *g) {
+    enum { MANY = 70 }; /* more than fit in a kernel's argument */
     fill(g, g->memory, 50 + g->rank, SLOT / 4);
     if (g->rank == 0) {
         OK(cliq_group_begin());
+        for (int i = 0; i < MANY; i++)
+            OK(cliq_recv(g->comm, g->memory + SLOT, 4, 1, 0, NULL, on(g)));
         receive_one(g, 1, 1);
         receive_one(g, 2, 2);
         OK(cliq_group_end());
     } else if (g->rank == 1) {
         receive_one(g, 1, 2);
+        for (int i = 0; i < MANY; i++)
+            OK(cliq_send(g->comm, g->memory, 4, 0, 0, on(g)));
         send_one(g, 0, 0);
     } else if (g->rank == 2) {
         send_one(g, 0, 0);
@@ -107,9 +112,9 @@ static void arrive_out_of_order(const struct gpu_rank *g) {
         check_filled(g, g->memory + (size_t)from * SLOT, 50 + from, SLOT / 4);
 }
 
-/* A group's messages may be on several streams, and more than one kernel can take. */
+/* A group's messages may be on several streams. */
 static void use_two_streams(const struct gpu_rank *g) {
-    enum { MESSAGES = 70 };
+    enum { MESSAGES = 7 };
     const int next = (g->rank + 1) % g->size;
     const int previous = (g->rank + g->size - 1) % g->size;
     struct gpu_rank other = *g;

@@ -108,6 +108,14 @@ static void free_windows_in_use(struct gpu_rank *g) {
     OK(cliq_win_free(win));
     check_filled(g, g->memory + 4 * MIB, 6, count);
 
+    OK(cliq_win_create(g->comm, 1, CLIQ_DEVICE, NULL, &win));
+    fill(g, cliq_win_ptr(win, g->rank), 4, 10);
+    OK(cliq_group_begin());
+    OK(queue_sum(g, cliq_win_ptr(win, g->rank), g->memory, 10));
+    OK(cliq_win_free(win));
+    OK(cliq_group_end());
+    check_filled(g, g->memory, 8, 10);
+
     OK(cliq_win_create(g->comm, 1, CLIQ_DEVICE, NULL, &win)); /* a chance to unmap what is no longer needed */
     OK(cliq_win_free(win));
     CUDA(cudaGraphLaunch(graph, g->stream));

@@ -110,9 +110,8 @@ CQ_DEVICE void two_shot_uneven(const cq_uneven_launch &uneven, Notes &notes) {
         if (given != uneven.pair[rank].out_bytes)
             give_up_on_counts(launch, notes, rank, given, launch.rank, uneven.pair[rank].out_bytes);
     }
-    if (!all_is_well(launch, notes))
-        return;
-    for_each_job(launch.size, [&](int job, Team team) {
+    /* Even so the ranks meet again, since peers may be reading this one's input. */
+    for_each_job(all_is_well(launch, notes) ? launch.size : 0, [&](int job, Team team) {
         const int sender = (launch.rank + job) % launch.size;
         char *to = launch.out + uneven.pair[sender].out_at;
         if (notes.in[sender] != to)

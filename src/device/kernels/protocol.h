@@ -21,8 +21,8 @@ enum {
     CQ_CHUNK_BYTES = CQ_UNIT_BYTES * CQ_BLOCK_THREADS, /* that a block sends to one rank in one call */
     CQ_ROW_CHUNKS = 8,                                 /* the most in a row of the fused RMSNorm */
     CQ_ROW_SUMS = CQ_ROW_CHUNKS * CQ_BLOCK_THREADS / 32,
-    CQ_MOST_SENDS = 1024,   /* of one rank in one group */
-    CQ_KERNEL_RECEIVES = 64 /* that one kernel serves */
+    CQ_MOST_MESSAGES = 1024, /* that one rank sends, or receives, in one group */
+    CQ_PASSED_RECEIPTS = 64  /* that fit in a kernel's argument */
 };
 
 /* Marks a word as filled, so that 0 can mean empty. */
@@ -122,11 +122,6 @@ struct cq_stream_member {
     int32_t sender; /* of the data whose counts differ; `peer` is its receiver */
     uint64_t own_call[2], peer_call[2];
     uint64_t padding[8];
-
-    /* What the rank has queued outside graphs, modulo 2^32. */
-    uint32_t collectives;
-    uint32_t sends[CLIQ_MAX_HOST_RANKS], receives[CLIQ_MAX_HOST_RANKS];
-    uint32_t more_padding[31];
 };
 
 struct cq_stream_board {
@@ -211,6 +206,12 @@ struct cq_parcel {
     uint64_t bytes, what, location;
 };
 
+struct cq_receipt {
+    uint64_t location, bytes;
+    uint64_t what; /* 0 for any tag */
+    uint64_t from;
+};
+
 /* How the blocks that receive from one rank keep in step; see receive.cuh. */
 struct cq_inbox {
     uint64_t taken, found;
@@ -228,7 +229,8 @@ struct cq_control {
     struct cq_control *of[CLIQ_MAX_HOST_RANKS]; /* each rank's, as this rank maps it */
     uint32_t rounds[CQ_MOST_BLOCKS]; /* twice the calls that each block has finished; odd during one */
     struct cq_inbox inbox[CLIQ_MAX_HOST_RANKS];
-    struct cq_parcel parcel[CQ_MOST_SENDS];
+    struct cq_parcel parcel[CQ_MOST_MESSAGES];
+    struct cq_receipt receipt[CQ_MOST_MESSAGES]; /* those that are not passed */
 };
 
 /* Byte offsets in the control memory. */
@@ -269,18 +271,10 @@ struct cq_uneven_launch {
     struct cq_pair pair[CLIQ_MAX_HOST_RANKS];
 };
 
-struct cq_receipt {
-    char *data;
-    uint64_t bytes;
-    uint64_t what;
-    int32_t from;
-    uint32_t takes_any_tag;
-};
-
 struct cq_receive_launch {
     struct cq_launch launch; /* its shape gives the senders */
     int32_t count;
-    struct cq_receipt receipt[CQ_KERNEL_RECEIVES];
+    struct cq_receipt receipt[CQ_PASSED_RECEIPTS];
 };
 
 struct cq_norm_launch {

@@ -15,26 +15,27 @@ CQ_DEVICE uint64_t *gate_from(const cq_launch &launch, int sender) {
 /* Returns how many parcels the sender's gate stands for. */
 CQ_DEVICE uint32_t find_message(const cq_launch &launch, Notes &notes, const cq_receipt &receipt,
                                 uint64_t number) {
-    cq_inbox *inbox = &launch.control->inbox[receipt.from];
-    const cq_control *senders = launch.control->of[receipt.from];
+    const int sender = static_cast<int>(receipt.from);
+    cq_inbox *inbox = &launch.control->inbox[sender];
+    const cq_control *senders = launch.control->of[sender];
     uint64_t gate = 0;
-    if (!await<8>(launch, notes, receipt.from,
-                  [&] { return (gate = load_acquire(gate_from(launch, receipt.from))) & CQ_FULL; }))
+    if (!await<8>(launch, notes, sender,
+                  [&] { return (gate = load_acquire(gate_from(launch, sender))) & CQ_FULL; }))
         return 0;
     const uint64_t index = cq_bits(gate, CQ_FIRST_PARCEL_SHIFT, CQ_PARCEL_BITS) + inbox->next_parcel;
-    const cq_parcel *parcel = &senders->parcel[index % CQ_MOST_SENDS];
+    const cq_parcel *parcel = &senders->parcel[index % CQ_MOST_MESSAGES];
     const uint64_t bytes = load_acquire(&parcel->bytes);
     const uint64_t what = load_acquire(&parcel->what);
     const uint64_t location = load_acquire(&parcel->location);
     /* After a fault the sender's stream moves on, and may have been rewriting the parcel. */
     if (peek(&launch.board->stop)) {
-        give_up(launch, notes, CQ_STOPPED, receipt.from);
-    } else if (bytes == receipt.bytes && (what == receipt.what || receipt.takes_any_tag)) {
-        poke(&inbox->source, static_cast<uint64_t>(reinterpret_cast<uintptr_t>(
-                                 resolve(launch, notes, receipt.from, location))));
+        give_up(launch, notes, CQ_STOPPED, sender);
+    } else if (bytes == receipt.bytes && (what == receipt.what || receipt.what == 0)) {
+        poke(&inbox->source,
+             static_cast<uint64_t>(reinterpret_cast<uintptr_t>(resolve(launch, notes, sender, location))));
         if (!peek(&notes.has_given_up))
             store_release(&inbox->found, number + 1);
-    } else if (give_up(launch, notes, CQ_MESSAGES_DIFFER, receipt.from)) {
+    } else if (give_up(launch, notes, CQ_MESSAGES_DIFFER, sender)) {
         notes.own_call[0] = receipt.bytes;
         notes.own_call[1] = receipt.what;
         notes.peer_call[0] = bytes;
@@ -61,8 +62,8 @@ CQ_DEVICE bool receive_from(const cq_receive_launch &receive, Notes &notes, int 
     uint64_t number = threadIdx.x == 0 ? peek(&inbox->taken) : 0;
 #pragma unroll 1
     for (int i = 0; i < receive.count; i++) {
-        const cq_receipt &receipt = receive.receipt[i];
-        if (receipt.from != sender)
+        const cq_receipt receipt = i < CQ_PASSED_RECEIPTS ? receive.receipt[i] : launch.control->receipt[i];
+        if (static_cast<int>(receipt.from) != sender)
             continue;
         const uint32_t parcels = team.thread == 0 ? find_message(launch, notes, receipt, number) : 0;
         if (threadIdx.x == 0 && !peek(&notes.has_given_up) &&
@@ -70,7 +71,8 @@ CQ_DEVICE bool receive_from(const cq_receive_launch &receive, Notes &notes, int 
             notes.in[sender] = resolve(launch, notes, sender, 2 * peek(&inbox->source));
         if (!all_is_well(launch, notes))
             return false;
-        copy_range(team, notes.in[sender], ToBuffer{receipt.data}, receipt.bytes);
+        copy_range(team, notes.in[sender], ToBuffer{resolve(launch, notes, launch.rank, receipt.location)},
+                   receipt.bytes);
         __syncthreads();
         if (threadIdx.x == 0) {
             __threadfence();
