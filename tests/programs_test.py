@@ -102,9 +102,9 @@ class OnHost(Programs):
     def test_the_library_exports_its_header_and_needs_only_libc(self):
         library = BUILD / "lib" / "libcliq.so"
         exported = set(re.findall(r" T (\w+)", self.succeeds("nm", "-D", "--defined-only", library)))
-        header = (SOURCE / "include" / "cliq.h").read_text()
+        header = "".join((SOURCE / "include" / name).read_text() for name in ("cliq.h", "cliq_device.h"))
         self.assertEqual(
-            exported, set(re.findall(r"^(?!static|typedef)\w[\w ]*[ *](cliq_\w+)\(", header, re.MULTILINE))
+            exported, set(re.findall(r"^(?!static|typedef|CLIQ_)\w[\w ]*[ *](cliq_\w+)\(", header, re.MULTILINE))
         )
         needed = re.findall(r"NEEDED.*\[(?:lib)?([a-z]+)", self.succeeds("readelf", "-d", library))
         self.assertLessEqual(set(needed), {"c", "ld", "dl", "pthread", "asan", "ubsan", "tsan"})

@@ -29,7 +29,8 @@ static uint64_t choose_timeout(const cliq_options *options, const struct cq_sett
 }
 
 cliq_status cq_fail_no_streams(const cliq_comm *comm) {
-    return CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "the communicator cannot use a GPU: %s", comm->why_no_streams);
+    return CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "the communicator cannot use a GPU or its streams: %s",
+                   comm->why_no_streams);
 }
 
 bool cq_device_calls_are_idle(cliq_comm *comm) {

@@ -120,8 +120,12 @@ static cliq_status read_message(int connection, const struct iovec *parts, size_
     }
     flags |= MSG_TRUNC | MSG_CMSG_CLOEXEC;
     ssize_t length = recvmsg(connection, &message, flags);
-    /* A peer that closed with our message unread is reported once, ahead of what it had sent. */
-    if (length < 0 && errno == ECONNRESET)
+    const bool has_ended = length == 0 || (length < 0 && errno == ECONNRESET);
+    if (has_ended && fd) /* the first try has used up the room */
+        message.msg_controllen = CMSG_LEN(sizeof *fd);
+    /* A hang-up can be reported ahead of what the peer had sent: if it closed with our message unread, or if
+     * it sent and closed between the kernel's look at the queue and its look at the socket's state. */
+    if (has_ended)
         length = recvmsg(connection, &message, flags);
     if (length < 0)
         return transfer_failure(errno, "receive on a Unix socket");
