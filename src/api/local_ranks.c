@@ -44,14 +44,14 @@ static void *found(void *argument) {
     return NULL;
 }
 
-static cliq_status run_founders(struct founding *founding, struct founder *founders) {
+static cliq_status run_founders(struct founding *founding, struct founder *founders, int size) {
     cliq_status status = CLIQ_OK;
     int started = 0;
     pthread_mutex_lock(&founding->start);
-    while (started < founding->size && (status = cq_thread_start("cliq-founder", found, &founders[started],
-                                                                 &founders[started].thread)) == CLIQ_OK)
+    while (started < size && (status = cq_thread_start("cliq-founder", found, &founders[started],
+                                                       &founders[started].thread)) == CLIQ_OK)
         started++;
-    founding->all_have_started = started == founding->size;
+    founding->all_have_started = started == size;
     pthread_mutex_unlock(&founding->start);
     for (int rank = 0; rank < started; rank++) {
         pthread_join(founders[rank].thread, NULL);
@@ -83,7 +83,7 @@ static cliq_status create_all(int size, const int *gpus, const cliq_options *giv
         if (founders[rank].options.gpu == CLIQ_GPU_CURRENT && !founding.current)
             cq_gpu_open(CLIQ_GPU_CURRENT, &founding.current);
     }
-    const cliq_status status = run_founders(&founding, founders);
+    const cliq_status status = run_founders(&founding, founders, size);
     for (int rank = 0; rank < size; rank++) {
         if (status == CLIQ_OK)
             comms[rank] = founders[rank].comm;

@@ -12,8 +12,10 @@ static cliq_status make_copy(cliq_comm *comm, enum cq_request_kind kind, struct 
     CQ_TRY(cq_buffer_inspect(comm->gpu, &comm->windows, "data", transfer->data, transfer->bytes, &buffer));
     if (buffer.facts.kind != CQ_DEVICE_MEMORY)
         return CLIQ_OK;
-    if (!(transfer->data = malloc(buffer.bytes)))
+    char *copy = buffer.address ? malloc(buffer.bytes) : NULL;
+    if (!copy)
         return cq_fail_memory("a copy of device memory");
+    transfer->data = copy;
     const cliq_status status = kind == CQ_SEND_REQUEST
                                    ? cq_gpu_copy(comm->gpu, transfer->data, buffer.address, buffer.bytes)
                                    : CLIQ_OK;

@@ -44,7 +44,7 @@ static double time_graph(const struct trial *trial, size_t rows, bool is_fused) 
     gpu->launch_graph(graph, trial->stream); /* brings the ranks into step */
     gpu->start_timer(trial->stream);
     gpu->launch_graph(graph, trial->stream);
-    const double time = gpu->stop_timer(trial->stream) / CALLS;
+    const double time = gpu->stop_timer(trial->stream) / (double)CALLS;
     must(cliq_comm_status(comm, NULL));
     must(cliq_barrier(comm, CLIQ_NOW));
     gpu->copy(trial->result[is_fused], trial->buffer[RESIDUAL], 2 * (size_t)SIDE_BYTES, trial->stream);
