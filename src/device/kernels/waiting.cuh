@@ -19,7 +19,7 @@ CQ_DEVICE bool has(uint64_t ranks, int rank) {
 }
 
 CQ_DEVICE int lowest(uint64_t ranks) {
-    return static_cast<int>(__ffsll(static_cast<long long>(ranks))) - 1;
+    return __ffsll(static_cast<long long>(ranks)) - 1;
 }
 
 template <typename T>
