@@ -58,8 +58,10 @@ static __device__ __forceinline__ void load_pair(const uint64_t *words, uint64_t
 /* Loads an integer or a uint4 past L1, which peers' writes do not reach. */
 template <typename Raw>
 static __device__ __forceinline__ Raw load_fresh(const Raw *address) {
-    if constexpr (sizeof(Raw) == 1) /* not every compiler has the form for signed char */
+    if constexpr (sizeof(Raw) == 1) /* not every compiler has the forms for signed char and long */
         return static_cast<Raw>(__ldcg(reinterpret_cast<const unsigned char *>(address)));
+    else if constexpr (sizeof(Raw) == 8)
+        return static_cast<Raw>(__ldcg(reinterpret_cast<const unsigned long long *>(address)));
     else
         return __ldcg(address);
 }
