@@ -86,6 +86,7 @@ CQ_DEVICE bool meet_when_done(const cq_launch &launch, Notes &notes) {
     /* Even after a fault, peers get time to finish writing to buffers that the caller is about to reuse. */
     constexpr uint64_t GRACE = 50000000;
     const auto flag = [&](int receiver, int sender) {
+        /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): it takes threadIdx.x to be any number */
         return part_of<uint64_t>(notes.control[receiver], launch.layout.done) + blockIdx.x * launch.size +
                sender;
     };
