@@ -21,7 +21,11 @@ MICROSECONDS = {
     "gpu-kernel-between": [(4 * MIB, 320.0)],
     "gpu-threads-graph": [(4 * KIB, 4.0)],
 }
-SHARE_OF_COPY_AT_256_MIB = {"gpu-back-to-back": 0.85, "gpu-plain-back-to-back": 0.80, "gpu-threads-graph": 0.80}
+SHARE_OF_COPY_AT_256_MIB = {
+    "gpu-back-to-back": 0.85,
+    "gpu-plain-back-to-back": 0.80,
+    "gpu-threads-graph": 0.80,
+}
 
 
 def look_up(steps: list[tuple[int, float]], size: int) -> float | None:

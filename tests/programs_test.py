@@ -104,7 +104,8 @@ class OnHost(Programs):
         exported = set(re.findall(r" T (\w+)", self.succeeds("nm", "-D", "--defined-only", library)))
         header = "".join((SOURCE / "include" / name).read_text() for name in ("cliq.h", "cliq_device.h"))
         self.assertEqual(
-            exported, set(re.findall(r"^(?!static|typedef|CLIQ_)\w[\w ]*[ *](cliq_\w+)\(", header, re.MULTILINE))
+            exported,
+            set(re.findall(r"^(?!static|typedef|CLIQ_)\w[\w ]*[ *](cliq_\w+)\(", header, re.MULTILINE)),
         )
         needed = re.findall(r"NEEDED.*\[(?:lib)?([a-z]+)", self.succeeds("readelf", "-d", library))
         self.assertLessEqual(set(needed), {"c", "ld", "dl", "pthread", "asan", "ubsan", "tsan"})
