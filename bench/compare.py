@@ -103,6 +103,10 @@ class Runner:
             return run_json(command, {"OMP_NUM_THREADS": threads, **os.environ})
 
 
+def or_alone(found: list[peers.Peer]) -> list[peers.Peer | None]:
+    return [*found] if found else [None]
+
+
 def measure(options: argparse.Namespace) -> Results:
     runner = Runner(options)
     results = Results()
@@ -122,10 +126,10 @@ def measure(options: argparse.Namespace) -> Results:
         print(f"Pass {number + 1} of {options.passes}", file=sys.stderr)
         if options.on != "gpu":
             results.start_up_ms.append(runner.bench("host", "8")["start_up_ms"])
-            for peer in mpis or [None]:
+            for peer in or_alone(mpis):
                 results.add(runner.bench("host", options.sizes or HOST_SIZES, peer))
         if gpu:
-            for peer in gpu_peers or [None]:
+            for peer in or_alone(gpu_peers):
                 results.add(runner.bench("gpu", options.sizes or GPU_SIZES, peer))
         if has_gloo:
             results.add(runner.gloo(list(results.tables["allreduce", "gpu-back-to-back"])))
