@@ -108,7 +108,10 @@ class OnHost(Programs):
             set(re.findall(r"^(?!static|typedef|CLIQ_)\w[\w ]*[ *](cliq_\w+)\(", header, re.MULTILINE)),
         )
         needed = re.findall(r"NEEDED.*\[(?:lib)?([a-z]+)", self.succeeds("readelf", "-d", library))
-        self.assertLessEqual(set(needed), {"c", "ld", "dl", "pthread", "asan", "ubsan", "tsan"})
+        sanitizers = {"asan", "ubsan", "tsan"} & set(needed)
+        # With a sanitizer, gcc records even the libraries that nothing uses.
+        extra = {*sanitizers, "m"} if sanitizers else set()
+        self.assertLessEqual(set(needed), {"c", "ld", "dl", "pthread", *extra})
 
     def test_the_readme_program_compiles_as_c_and_as_cpp(self):
         program = re.search(r"```c\n(.*?)```", (SOURCE / "README.md").read_text(), re.DOTALL).group(1)
