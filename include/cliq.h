@@ -149,11 +149,15 @@ typedef struct cliq_id {
 #define CLIQ_GPU_NONE (-1)
 #define CLIQ_GPU(ordinal) ((ordinal) + 1) /* the primary context of that device */
 
+/* For cliq_id_create: the ranks may be on other hosts. The caller then listens on a TCP port, and must live,
+ * until one communicator has been made from the id. The other calls ignore it. */
+#define CLIQ_ACROSS_HOSTS 1U
+
 typedef struct cliq_options {
     size_t size;
     double timeout; /* seconds that a call waits for its peers, or CLIQ_FOREVER; default: CLIQ_TIMEOUT */
     int gpu;        /* one of the three forms above */
-    uint32_t flags; /* 0 */
+    uint32_t flags; /* 0 or CLIQ_ACROSS_HOSTS */
     size_t
         multiprocessors; /* the most that a kernel of the communicator may use; all ranks take the lowest */
 } cliq_options;
@@ -420,8 +424,8 @@ typedef struct cliq_win_handle {
  * `bytes`. If it fails on one rank it fails on all, and the communicator stays usable. */
 cliq_status cliq_win_create(cliq_comm *comm, size_t bytes, cliq_space space, const cliq_win_options *options,
                             cliq_win **win);
-/* The start of that rank's part in the caller's address space; NULL if there is no such rank, or if this GPU
- * cannot map that rank's memory. */
+/* The start of that rank's part in the caller's address space; NULL if there is no such rank, if it is on
+ * another host, or if this GPU cannot map its memory. */
 void *cliq_win_ptr(const cliq_win *win, int rank);
 /* An address at which a kernel's multimem instructions act on all parts at once. NULL on every rank, or on
  * none. */

@@ -10,7 +10,7 @@ static inline int cliq_mpi_allgather(void *context, const void *own, void *all, 
     return MPI_Allgather(own, (int)bytes, MPI_BYTE, all, (int)bytes, MPI_BYTE, *(MPI_Comm *)context);
 }
 
-/* Collective over `mpi`, an intracommunicator on one host. The result has the same ranks, and needs neither
+/* Collective over `mpi`, an intracommunicator. The result has the same ranks, and needs neither
  * `mpi` nor MPI afterwards. */
 static inline cliq_status cliq_comm_from_mpi(MPI_Comm mpi, const cliq_options *options, cliq_comm **comm) {
     int has_begun = 0;

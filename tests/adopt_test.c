@@ -1,6 +1,5 @@
 /* Communicators from a caller's all-gather. */
 #include <stdatomic.h>
-#include <stdio.h>
 
 #include "support/ranks.h"
 
@@ -9,27 +8,14 @@ enum { MOST_RANKS = 4, MOST_BYTES = 1024 };
 /* An all-gather that can be used once. */
 struct table {
     atomic_int arrived;
-    int foreigner; /* unless 0, the rank that seems to be on another host */
     char place[MOST_RANKS][MOST_BYTES];
 };
-
-static void move_to_another_host(char *record, size_t bytes) {
-    char boot[37];
-    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
-    CHECK(file && fgets(boot, sizeof boot, file));
-    fclose(file);
-    char *found = memmem(record, bytes, boot, strlen(boot));
-    CHECK(found);
-    *found = 'x';
-}
 
 static int gather(void *context, const void *own, void *all, size_t bytes) {
     const struct rank *self = context;
     struct table *table = self->data;
     CHECK(bytes <= MOST_BYTES);
     memcpy(table->place[self->rank], own, bytes);
-    if (table->foreigner && table->foreigner == self->rank)
-        move_to_another_host(table->place[self->rank], bytes);
     atomic_fetch_add(&table->arrived, 1);
     while (atomic_load(&table->arrived) < self->size)
         sleep_for(0.001);
@@ -79,17 +65,6 @@ TEST(one_callers_mistake_fails_all) {
     RUN(3, one_has_the_wrong_rank, .by_hand = true, .data = new_table());
 }
 
-static void meet_a_foreigner(struct rank *self) {
-    EXPECT(cliq_comm_adopt(gather, self, self->rank, self->size, NULL, &self->comm), CLIQ_ERR_UNSUPPORTED,
-           "rank 2", "different hosts");
-}
-
-TEST(callers_on_different_hosts_are_refused) {
-    struct table *table = new_table();
-    table->foreigner = 2;
-    RUN(3, meet_a_foreigner, .by_hand = true, .data = table);
-}
-
 static int break_down(void *context, const void *own, void *all, size_t bytes) {
     (void)context, (void)own, (void)all, (void)bytes;
     return 17;
@@ -100,6 +75,6 @@ TEST(bad_calls) {
     EXPECT(cliq_comm_adopt(break_down, NULL, 0, 2, NULL, &comm), CLIQ_ERR_SYSTEM, "all-gather", "17");
     EXPECT(cliq_comm_adopt(NULL, NULL, 0, 2, NULL, &comm), CLIQ_ERR_ARGUMENT, "allgather");
     EXPECT(cliq_comm_adopt(break_down, NULL, 0, 0, NULL, &comm), CLIQ_ERR_ARGUMENT, "size");
-    EXPECT(cliq_comm_adopt(break_down, NULL, 0, 65, NULL, &comm), CLIQ_ERR_LIMIT, "64");
+    EXPECT(cliq_comm_adopt(break_down, NULL, 0, 100000, NULL, &comm), CLIQ_ERR_LIMIT, "65536");
     CHECK(!comm);
 }

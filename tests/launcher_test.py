@@ -61,6 +61,11 @@ class LauncherCase(Case):
     def forms_jobs(self, launcher, *sizes, **options):
         self.check_jobs(self.succeeds(*launcher, ACTOR, **options), *sizes)
 
+    def spans_hosts(self, launcher, env):
+        output = self.succeeds(*launcher, ACTOR, env=env)
+        for rank in range(2):
+            self.assertIn(f"rank {rank} of 2, local rank 0, sum 3", output)
+
     def refuses(self, words, *command, **options):
         result = run(*command, **options)
         self.assertNotEqual(result.returncode, 0, result.stdout + result.stderr)
@@ -195,7 +200,7 @@ class OpenMpi(EveryMpi, LauncherCase):
             )
             agent.chmod(0o700)
             env = {"OMPI_MCA_plm_rsh_agent": str(agent)}
-            self.refuses("several hosts", *open_mpi(2), "--host", "localhost,127.0.0.3", ACTOR, env=env)
+            self.spans_hosts((*open_mpi(2), "--host", "localhost,127.0.0.3", "-x", "CLIQ_LINKS=tcp"), env)
 
 
 class Mpich(EveryMpi, LauncherCase):
@@ -203,7 +208,9 @@ class Mpich(EveryMpi, LauncherCase):
     launcher = staticmethod(hydra)
 
     def test_several_hosts(self):
-        self.refuses("several hosts", *hydra(2, "-launcher", "fork", "-hosts", "localhost,127.0.0.3"), ACTOR)
+        for links in ("shm,tcp", "tcp"):
+            launcher = hydra(2, "-launcher", "fork", "-hosts", "localhost,127.0.0.3")
+            self.spans_hosts(launcher, {"CLIQ_LINKS": links})
 
     def test_a_pmi_port(self):
         self.refuses("leave out -pmi-port", *hydra(2, "-pmi-port"), ACTOR)

@@ -167,7 +167,7 @@ static void meddle(struct rank *self) {
     struct cq_id id;
     if (self->rank != 1)
         return;
-    OK(cq_id_unpack(&self->id, &id));
+    OK(cq_id_unpack(&self->id, &id, &(struct cq_venue){0}));
     const struct cq_socket_name hub = cq_socket_name(id.name, "hub");
     for (size_t i = 0; i < 300; i++) {
         int connection;
@@ -178,7 +178,7 @@ static void meddle(struct rank *self) {
     }
     struct rank impostor = *self;
     id.token.bytes[5] ^= 1;
-    cq_id_pack(&id, &impostor.id);
+    cq_id_pack(&id, &(struct cq_venue){0}, &impostor.id);
     EXPECT(create(&impostor, 1, self->size, 0.3), CLIQ_ERR_TIMEOUT);
 }
 

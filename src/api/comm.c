@@ -17,7 +17,8 @@ cliq_status cq_read_comm_options(const cliq_options *given, cliq_options *option
                "options->timeout is %g; give seconds, CLIQ_FOREVER, or 0 for the default", options->timeout);
     CQ_REQUIRE(options->gpu >= CLIQ_GPU_NONE, "options->gpu is %d; give CLIQ_GPU(ordinal) or CLIQ_GPU_NONE",
                options->gpu);
-    CQ_REQUIRE(options->flags == 0, "options->flags is %#x, but no flags exist", options->flags);
+    CQ_REQUIRE(!(options->flags & ~CLIQ_ACROSS_HOSTS), "options->flags is %#x; give 0 or CLIQ_ACROSS_HOSTS",
+               options->flags);
     return CLIQ_OK;
 }
 
@@ -40,13 +41,14 @@ bool cq_device_calls_are_idle(cliq_comm *comm) {
 static cliq_status start_relay(cliq_comm *comm) {
     CQ_TRY(cq_comm_duplicate(comm, &(cliq_options){.gpu = CLIQ_GPU_NONE}, &comm->twin));
     comm->blocks_through_host = true;
-    return cq_agree(&comm->group, cq_relay_start(&comm->streams, &comm->twin->host, &comm->twin->messages));
+    return cq_comm_agree(comm, cq_relay_start(&comm->streams, &comm->twin->host, &comm->twin->messages));
 }
 
 static cliq_status make_streams(cliq_comm *comm) {
     CQ_TRY(cq_reach_create(&comm->reach, &comm->mailbox, comm->gpu));
-    const cliq_status verdict =
-        cq_streams_create(&comm->streams, &comm->reach, (struct cq_stream_options){comm->multiprocessors});
+    const cliq_status verdict = cq_streams_create(
+        &comm->streams, &comm->reach,
+        (struct cq_stream_options){comm->multiprocessors, false, comm->spread ? comm->size : 0});
     if (verdict != CLIQ_OK)
         cq_reach_destroy(&comm->reach);
     return verdict;
@@ -66,43 +68,76 @@ static cliq_status set_up_gpu(cliq_comm *comm, int choice, const cliq_comm *pare
     if (own == CLIQ_OK && !comm->gpu)
         own = CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "it had no GPU when the communicator was made; make one current "
                                             "first (cudaSetDevice), or name one in the options");
-    CQ_TRY(cq_agree(group, fatal));
+    CQ_TRY(cq_comm_agree(comm, fatal));
 
-    cliq_status verdict = cq_agree(group, own);
+    cliq_status verdict = cq_comm_agree(comm, own);
     if (verdict == CLIQ_OK) {
         verdict = make_streams(comm);
         fatal = is_named ? verdict : CLIQ_OK;
+        comm->has_streams = verdict == CLIQ_OK;
+        if (comm->spread) /* the other hosts may have made theirs */
+            CQ_TRY(cq_comm_share_verdict(comm, verdict));
     }
-    comm->has_streams = verdict == CLIQ_OK;
     if (comm->has_streams)
         return comm->streams.plan == CQ_BY_RELAY ? start_relay(comm) : CLIQ_OK;
     snprintf(comm->why_no_streams, sizeof comm->why_no_streams, "%s", cq_error());
     cq_log(&group->seat.settings, group->rank, "no GPU collectives: %s", comm->why_no_streams);
     /* A rank that gave up on a meeting must not go on to the next. */
-    return atomic_load(&group->board->abandoned_step) ? cq_fault_check(group) : cq_agree(group, fatal);
+    return atomic_load(&group->board->abandoned_step) ? cq_fault_check(group) : cq_comm_agree(comm, fatal);
 }
 
-static cliq_status set_up_family(cliq_comm *comm, const cliq_comm *parent) {
-    struct {
-        uint64_t salt[2];
-        int64_t world_rank;
-    } own = {.world_rank = parent ? parent->world_rank[parent->group.rank] : comm->group.rank},
-      all[CQ_MAX_RANKS];
-    CQ_TRY(cq_agree(&comm->group, cq_random_bytes(own.salt, sizeof own.salt)));
-    CQ_TRY(cq_gather_small(&comm->group, &own, sizeof own, all));
-    for (int rank = 0; rank < comm->group.size; rank++)
-        comm->world_rank[rank] = (int)all[rank].world_rank;
-    memcpy(comm->salt, all[0].salt, sizeof comm->salt);
-    comm->world = parent ? parent->world : comm->salt[0];
+static cliq_status inherit_ranks(cliq_comm *comm, const struct cq_descent *descent) {
+    if (!descent->parent)
+        return CLIQ_OK;
+    if (!(comm->world_rank = malloc((size_t)comm->size * sizeof *comm->world_rank)))
+        return cq_fail_memory("a communicator");
+    for (int rank = 0; rank < comm->size; rank++)
+        comm->world_rank[rank] = cliq_world_rank(descent->parent, descent->members[rank]);
     return CLIQ_OK;
 }
 
-static cliq_status set_up(cliq_comm *comm, const cliq_options *options, const cliq_comm *parent) {
+static cliq_status set_up_family(cliq_comm *comm, const struct cq_descent *descent) {
+    cliq_status own = inherit_ranks(comm, descent);
+    if (own == CLIQ_OK && comm->rank == 0)
+        own = cq_random_bytes(comm->salt, sizeof comm->salt);
+    CQ_TRY(cq_comm_agree(comm, own));
+    const struct cq_call sharing = {comm->group.call,  (char *)comm->salt, (char *)comm->salt,
+                                    sizeof comm->salt, .type = CLIQ_BYTE,  CLIQ_BOR};
+    CQ_TRY(comm->spread ? cq_hosts_allreduce(&comm->spread->hosts, &sharing, true)
+                        : cq_host_allreduce(&comm->host, &sharing));
+    comm->world = descent->parent ? descent->parent->world : comm->salt[0];
+    return CLIQ_OK;
+}
+
+/* The wire comes first, so that a host that fails can tell the others. */
+static cliq_status set_up_links(cliq_comm *comm) {
+    struct cq_spread *spread = comm->spread;
+    struct cq_group *group = &comm->group;
+    cliq_status own = cq_mailbox_open(&comm->mailbox, group);
+    if (!spread) {
+        CQ_TRY(cq_host_create(&comm->host, &comm->mailbox, own));
+        return cq_messages_create(&comm->messages, &comm->mailbox, comm->host.set->stream,
+                                  comm->host.stream_from);
+    }
+    const cliq_status wired = cq_wire_create(group, &spread->id, comm->rank, comm->size, spread->cards,
+                                             spread->port, &comm->messages.wire);
+    const cliq_status verdict = cq_host_create(&comm->host, &comm->mailbox, wired == CLIQ_OK ? own : wired);
+    if (verdict != CLIQ_OK)
+        return cq_raise(group, verdict, comm->rank, 0, "%s", cq_error());
+    comm->host.hosts = &spread->hosts;
+    spread->hosts.host = &comm->host;
+    spread->hosts.engine =
+        (struct cq_engine){group, comm->messages.wire, comm->host.set, spread->hosts.engine.piece};
+    return cq_hosts_begin(&spread->hosts, group->call);
+}
+
+static cliq_status set_up(cliq_comm *comm, const cliq_options *options, const struct cq_descent *descent) {
+    const cliq_comm *parent = descent->parent;
     cq_call_begin(&comm->group, cq_signature(CQ_SET_UP, 0, 0, 0));
-    CQ_TRY(cq_host_create(&comm->host, &comm->mailbox, cq_mailbox_open(&comm->mailbox, &comm->group)));
-    CQ_TRY(
-        cq_messages_create(&comm->messages, &comm->mailbox, comm->host.set->stream, comm->host.stream_from));
-    CQ_TRY(set_up_family(comm, parent));
+    CQ_TRY(set_up_links(comm));
+    CQ_TRY(set_up_family(comm, descent));
+    if (comm->spread)
+        cq_wire_end_set_up(comm->messages.wire);
     comm->multiprocessors =
         options->multiprocessors || !parent ? options->multiprocessors : parent->multiprocessors;
     return set_up_gpu(comm, options->gpu, parent);
@@ -113,8 +148,8 @@ static void close_comm(cliq_comm *comm) {
         cq_streams_drain(&comm->streams);
     if (comm->group.board)
         cq_group_leave(&comm->group); /* ends the wait of a collective in the background */
-    cq_worker_stop(&comm->collectives);
     cq_messages_close(&comm->messages);
+    cq_worker_stop(&comm->collectives);
     cq_worker_stop(&comm->callbacks);
     if (comm->has_streams && comm->callbacks.has_thread) /* one may have queued a call just before leaving */
         cq_streams_drain(&comm->streams);
@@ -137,6 +172,10 @@ static void close_comm(cliq_comm *comm) {
     cq_messages_destroy(&comm->messages);
     cq_mailbox_close(&comm->mailbox);
     cq_host_destroy(&comm->host);
+    if (comm->spread) { /* windows may outlive this, and need the rest */
+        cq_port_release(comm->spread->port);
+        comm->spread->port = NULL;
+    }
     if (comm->twin)
         close_comm(comm->twin);
     cq_comm_release(comm);
@@ -147,25 +186,32 @@ void cq_comm_release(cliq_comm *comm) {
         return;
     cq_gpu_release(comm->gpu);
     cq_directory_destroy(&comm->windows);
+    cq_spread_destroy(comm->spread);
+    free(comm->world_rank);
     free(comm->scaled_sums);
     free(comm);
 }
 
-cliq_status cq_comm_create(const struct cq_seat *seat, const cliq_options *options, const cliq_comm *parent,
+cliq_status cq_comm_create(const struct cq_seat *seat, const cliq_options *options, struct cq_descent descent,
                            cliq_status own, cliq_comm **result) {
     cliq_comm *comm = malloc(sizeof *comm);
     if (!comm) {
         struct cq_group spare;
-        return cq_group_join(&spare, seat, cq_fail_memory("a communicator"));
+        const cliq_status verdict = cq_group_join(&spare, seat, cq_fail_memory("a communicator"));
+        cq_spread_destroy(descent.spread);
+        return verdict;
     }
-    *comm = (cliq_comm){.collectives = CQ_IDLE_WORKER,
+    *comm = (cliq_comm){.rank = descent.spread ? descent.spread->hosts.map.rank : seat->rank,
+                        .size = descent.spread ? descent.spread->hosts.map.size : seat->size,
+                        .spread = descent.spread,
+                        .collectives = CQ_IDLE_WORKER,
                         .callbacks = CQ_IDLE_WORKER,
                         .windows = CQ_EMPTY_DIRECTORY,
                         .references = 1,
                         .lock = PTHREAD_MUTEX_INITIALIZER};
     cliq_status verdict = cq_group_join(&comm->group, seat, own);
     if (verdict == CLIQ_OK)
-        verdict = set_up(comm, options, parent);
+        verdict = set_up(comm, options, &descent);
     if (verdict == CLIQ_OK)
         *result = comm;
     else
@@ -175,13 +221,8 @@ cliq_status cq_comm_create(const struct cq_seat *seat, const cliq_options *optio
 
 static cliq_status create(struct cq_seat *seat, const cliq_options *options, cliq_status own,
                           cliq_comm **result) {
-    if (seat->size > CQ_MAX_RANKS)
-        return CQ_FAIL(CLIQ_ERR_LIMIT, "size is %d, but a communicator has at most %d ranks on a host",
-                       seat->size, CQ_MAX_RANKS);
     seat->timeout = choose_timeout(options, &seat->settings);
-    if (own == CLIQ_OK && seat->size > 1 && !(seat->settings.value[CQ_SET_LINKS] & CQ_LINK_SHM))
-        own = CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "CLIQ_LINKS leaves out shm, the only link that this version has");
-    return cq_comm_create(seat, options, NULL, own, result);
+    return cq_comm_create_world(seat, options, own, result);
 }
 
 static cliq_status init(const cliq_options *given, cliq_comm **world) {
@@ -200,14 +241,21 @@ cliq_status cliq_init(const cliq_options *options, cliq_comm **world) {
     return CQ_RESULT(init(options, world));
 }
 
+cliq_status cq_id_create(bool spans_hosts, cliq_id *packed) {
+    struct cq_id id;
+    struct cq_venue venue = {0};
+    CQ_TRY(cq_id_random(&id));
+    if (spans_hosts)
+        CQ_TRY(cq_desk_open(&id, false, &venue));
+    cq_id_pack(&id, &venue, packed);
+    return CLIQ_OK;
+}
+
 static cliq_status id_create(const cliq_options *given, cliq_id *packed) {
     cliq_options options;
-    struct cq_id id;
     CQ_REQUIRE(packed, "id is NULL");
     CQ_TRY(cq_read_comm_options(given, &options));
-    CQ_TRY(cq_id_random(&id));
-    cq_id_pack(&id, packed);
-    return CLIQ_OK;
+    return cq_id_create(options.flags & CLIQ_ACROSS_HOSTS, packed);
 }
 
 cliq_status cliq_id_create(const cliq_options *options, cliq_id *id) {
@@ -224,7 +272,7 @@ cliq_status cq_comm_create_by_id(const cliq_id *id, int rank, int size, const cl
     CQ_REQUIRE(size >= 1, "size is %d, but must be at least 1", size);
     CQ_REQUIRE(rank >= 0 && rank < size, "rank is %d, but ranks go from 0 to %d", rank, size - 1);
     CQ_TRY(cq_read_comm_options(given, &options));
-    CQ_TRY(cq_id_unpack(id, &seat.id));
+    CQ_TRY(cq_id_unpack(id, &seat.id, &seat.venue));
     return create(&seat, &options, cq_settings_read(&seat.settings), comm);
 }
 
@@ -234,11 +282,11 @@ cliq_status cliq_comm_create(const cliq_id *id, int rank, int size, const cliq_o
 }
 
 int cliq_rank(const cliq_comm *comm) {
-    return comm ? comm->group.rank : -1;
+    return comm ? comm->rank : -1;
 }
 
 int cliq_size(const cliq_comm *comm) {
-    return comm ? comm->group.size : -1;
+    return comm ? comm->size : -1;
 }
 
 static cliq_status comm_status(cliq_comm *comm, cliq_fault *fault) {
@@ -257,8 +305,8 @@ cliq_status cliq_comm_status(cliq_comm *comm, cliq_fault *fault) {
 static cliq_status comm_abort(cliq_comm *comm, int code, const char *reason, uint32_t flags) {
     CQ_REQUIRE(comm, "comm is NULL");
     CQ_REQUIRE(!(flags & ~CLIQ_ABORT_JOB), "flags is %#x; give 0 or CLIQ_ABORT_JOB", flags);
-    cq_raise(&comm->group, CLIQ_ERR_ABORTED, comm->group.rank, code, "rank %d aborted with code %d%s%s",
-             comm->group.rank, code, reason ? ": " : "", reason ? reason : "");
+    cq_raise(&comm->group, CLIQ_ERR_ABORTED, comm->rank, code, "rank %d aborted with code %d%s%s", comm->rank,
+             code, reason ? ": " : "", reason ? reason : "");
     return flags & CLIQ_ABORT_JOB ? cq_end_job(&comm->group, code) : CLIQ_OK;
 }
 

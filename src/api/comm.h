@@ -3,14 +3,24 @@
 
 #include "base/worker.h"
 #include "coll/gpu.h"
-#include "coll/host.h"
+#include "coll/hosts.h"
 #include "link/messages.h"
 
 #define CQ_BEYOND_ANY_MEMORY ((size_t)1 << 48)
 
+/* What a communicator on several hosts has besides. */
+struct cq_spread {
+    struct cq_id id;
+    struct cq_card *cards; /* by rank */
+    struct cq_port *port;
+    struct cq_hosts hosts;
+};
+
 struct cliq_comm {
-    struct cq_group group;
+    int rank, size;
+    struct cq_group group; /* this host's ranks */
     struct cq_host host;
+    struct cq_spread *spread; /* NULL on one host */
     atomic_bool is_in_collective;
     struct cq_worker collectives; /* those that run in the background */
     struct cq_worker callbacks;
@@ -30,8 +40,8 @@ struct cliq_comm {
     bool blocks_through_host;
     char why_no_streams[CQ_MESSAGE_MAX];
 
-    uint64_t world; /* random; the same for all that descend from one communicator */
-    int world_rank[CQ_MAX_RANKS];
+    uint64_t world;   /* random; the same for all that descend from one communicator */
+    int *world_rank;  /* by rank; NULL in a world */
     uint64_t salt[2]; /* random and shared, to name subsets by */
 
     _Atomic unsigned references; /* the user's, and one for each window and request */
@@ -41,10 +51,41 @@ struct cliq_comm {
     struct cq_scaled_sum *scaled_sums;
 };
 
-/* Collective. `parent` is NULL for a world. `own` is this rank's status so far: even after an error it joins,
- * so that the others learn of it. */
-cliq_status cq_comm_create(const struct cq_seat *seat, const cliq_options *options, const cliq_comm *parent,
+/* Where a communicator comes from; all zero for a world on one host. */
+struct cq_descent {
+    const cliq_comm *parent;
+    const int *members;       /* each rank's in the parent */
+    struct cq_spread *spread; /* which the communicator takes over */
+};
+
+/* Collective. The seat is that among this host's ranks. `own` is this rank's status so far: even after an
+ * error it joins, so that the others learn of it. */
+cliq_status cq_comm_create(const struct cq_seat *seat, const cliq_options *options, struct cq_descent descent,
                            cliq_status own, cliq_comm **result);
+/* The same for a seat among all ranks, which may be on several hosts. */
+cliq_status cq_comm_create_world(const struct cq_seat *seat, const cliq_options *options, cliq_status own,
+                                 cliq_comm **result);
+cliq_status cq_comm_create_child(const struct cq_seat *seat, const cliq_options *options,
+                                 struct cq_descent descent, cliq_comm **result);
+void cq_spread_destroy(struct cq_spread *spread);
+cliq_status cq_id_create(bool spans_hosts, cliq_id *packed);
+
+/* The library's own collective calls: the first begins one, and the others are its steps, on all hosts. */
+cliq_status cq_comm_begin(cliq_comm *comm, struct cq_signature call);
+cliq_status cq_comm_agree(cliq_comm *comm, cliq_status own);
+/* Spreads a verdict that this host's ranks share. */
+cliq_status cq_comm_share_verdict(cliq_comm *comm, cliq_status verdict);
+/* As cq_gather_small. */
+cliq_status cq_comm_gather(cliq_comm *comm, const void *own, size_t bytes, void *all);
+
+/* A rank's place among this host's, or CQ_NOBODY if it has none. */
+static inline int cq_local_rank(const cliq_comm *comm, int rank) {
+    if (rank < 0 || rank >= comm->size)
+        return CQ_NOBODY;
+    const struct cq_rank_map *map = comm->spread ? &comm->spread->hosts.map : NULL;
+    return !map ? rank : map->host_of[rank] == map->host_of[comm->rank] ? map->local_rank[rank] : CQ_NOBODY;
+}
+
 cliq_status cq_comm_create_by_id(const cliq_id *id, int rank, int size, const cliq_options *given,
                                  cliq_comm **comm);
 cliq_status cq_read_comm_options(const cliq_options *given, cliq_options *options);
@@ -75,8 +116,17 @@ CQ_INLINE cliq_status cq_result(const char *function, cliq_status status) {
     } while (0)
 
 static inline cliq_status cq_check_rank(const cliq_comm *comm, const char *name, int rank) {
-    CQ_REQUIRE(rank >= 0 && rank < comm->group.size, "%s is %d, but ranks go from 0 to %d", name, rank,
-               comm->group.size - 1);
+    CQ_REQUIRE(rank >= 0 && rank < comm->size, "%s is %d, but ranks go from 0 to %d", name, rank,
+               comm->size - 1);
+    return CLIQ_OK;
+}
+
+/* Replaces a rank by its place on this host. */
+static inline cliq_status cq_check_local_rank(const cliq_comm *comm, const char *name, int *rank) {
+    CQ_TRY(cq_check_rank(comm, name, *rank));
+    const int local = cq_local_rank(comm, *rank);
+    CQ_REQUIRE(local >= 0, "%s is %d, which shares no memory with this rank", name, *rank);
+    *rank = local;
     return CLIQ_OK;
 }
 

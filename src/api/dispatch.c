@@ -18,7 +18,7 @@ cliq_status cq_find_host_windows(cliq_comm *comm, struct cq_call *call) {
         CQ_REQUIRE(!window || call->bytes <= cq_room_in_part(window, buffers[i]),
                    "%s needs %zu bytes, but its part of the window ends after %zu", name_of(call, i),
                    call->bytes, cq_room_in_part(window, buffers[i]));
-        if (window && window->region.gpu)
+        if (window && (window->region.gpu || comm->spread))
             call->window[i] = NULL;
     }
     return CLIQ_OK;
@@ -93,6 +93,8 @@ static cliq_status check_same_space(const struct cq_call *call, const struct cq_
 
 cliq_status cq_dispatch_slowly(cliq_comm *comm, const struct cq_call *call, cq_host_collective *on_host,
                                cliq_when when) {
+    if (comm->spread)
+        on_host = cq_hosts_collective;
     if (when.kind == CLIQ_WHEN_STREAM)
         return queue(comm, call, on_host, when.arg);
     struct cq_device_buffer buffers[CQ_BUFFERS] = {{0}};

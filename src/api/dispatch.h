@@ -56,7 +56,7 @@ cliq_status cq_dispatch_slowly(cliq_comm *comm, const struct cq_call *call, cq_h
 
 CQ_INLINE cliq_status cq_dispatch(cliq_comm *comm, const struct cq_call *call, cq_host_collective *on_host,
                                   cliq_when when) {
-    if (when.kind != CLIQ_WHEN_NOW || comm->gpu)
+    if (when.kind != CLIQ_WHEN_NOW || comm->gpu || comm->spread)
         return cq_dispatch_slowly(comm, call, on_host, when);
     CQ_TRY(cq_collective_begin(comm));
     return cq_collective_end(comm, cq_host_run(&comm->host, on_host, call));

@@ -1,4 +1,5 @@
 /* Communicators made from others, and how they relate. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "api/comm.h"
@@ -7,14 +8,15 @@
 struct members {
     cliq_comm *parent;
     int count;
-    int rank[CQ_MAX_RANKS]; /* in the parent, in the new order */
+    const int *rank; /* in the parent, in the new order */
 };
 
 static cliq_status check_member(const void *context, int rank) {
     const struct members *members = context;
     const struct cq_group *parent = &members->parent->group;
+    const int local = cq_local_rank(members->parent, members->rank[rank]);
     CQ_TRY(cq_fault_check(parent));
-    if (cq_is_gone(parent, members->rank[rank]))
+    if (local != CQ_NOBODY && cq_is_gone(parent, local))
         return CQ_FAIL(CLIQ_ERR_PEER, "rank %d of the parent communicator died or left before it joined",
                        members->rank[rank]);
     return CLIQ_OK;
@@ -29,11 +31,11 @@ static cliq_status create_child(const struct members *members, const unsigned ch
     seat.size = members->count;
     seat.check_rank = check_member;
     seat.context = members;
-    for (seat.rank = 0; members->rank[seat.rank] != parent->group.rank;)
-        seat.rank++;
+    for (int rank = 0; rank < members->count; rank++)
+        seat.rank = members->rank[rank] == parent->rank ? rank : seat.rank;
     if (options.timeout != 0)
         seat.timeout = cq_span(options.timeout);
-    return cq_comm_create(&seat, &options, parent, CLIQ_OK, child);
+    return cq_comm_create_child(&seat, &options, (struct cq_descent){parent, members->rank}, child);
 }
 
 static cliq_status check_call(const cliq_comm *comm, const cliq_options *given, cliq_options *options,
@@ -45,45 +47,57 @@ static cliq_status check_call(const cliq_comm *comm, const cliq_options *given, 
 }
 
 struct wish {
-    int32_t color, key;
+    int32_t color, key, rank;
     unsigned char name[16]; /* that of a part's first rank is used */
 };
 
+static int compare_wishes(const void *first, const void *second) {
+    const struct wish *a = first;
+    const struct wish *b = second;
+    return a->key != b->key ? (a->key > b->key) - (a->key < b->key) : a->rank - b->rank;
+}
+
+/* `all` is NULL if memory ran out. */
 static cliq_status gather_wishes(cliq_comm *comm, struct wish own, struct wish *all) {
-    cq_call_begin(&comm->group, cq_signature(CQ_SPLIT, 0, 0, 0));
-    CQ_TRY(cq_agree(&comm->group, cq_random_bytes(own.name, sizeof own.name)));
-    return cq_gather_small(&comm->group, &own, sizeof own, all);
+    CQ_TRY(cq_comm_begin(comm, cq_signature(CQ_SPLIT, 0, 0, 0)));
+    CQ_TRY(cq_comm_agree(comm, all ? cq_random_bytes(own.name, sizeof own.name)
+                                   : cq_fail_memory("a communicator")));
+    return all ? cq_comm_gather(comm, &own, sizeof own, all) : CLIQ_ERR_MEMORY;
+}
+
+/* Within a collective. */
+static cliq_status divide(cliq_comm *comm, int color, int key, const cliq_options *options,
+                          cliq_comm **part) {
+    const size_t size = (size_t)comm->size;
+    struct wish *wishes = calloc(size, sizeof *wishes + sizeof(int));
+    cliq_status status = gather_wishes(comm, (struct wish){color, key, comm->rank}, wishes);
+    if (status == CLIQ_OK && wishes && color != CLIQ_NO_COLOR) {
+        int *ranks = (int *)(wishes + size);
+        struct members members = {comm, 0, ranks};
+        for (size_t rank = 0; rank < size; rank++) {
+            wishes[rank].rank = (int32_t)rank;
+            if (wishes[rank].color == color)
+                wishes[members.count++] = wishes[rank];
+        }
+        qsort(wishes, (size_t)members.count, sizeof *wishes, compare_wishes);
+        for (int rank = 0; rank < members.count; rank++)
+            ranks[rank] = wishes[rank].rank;
+        status = create_child(&members, wishes->name, *options, part);
+    }
+    free(wishes);
+    return status;
 }
 
 cliq_status cq_comm_duplicate(cliq_comm *comm, const cliq_options *options, cliq_comm **copy) {
-    struct wish wishes[CQ_MAX_RANKS];
-    struct members members = {comm, comm->group.size};
-    for (int rank = 0; rank < members.count; rank++)
-        members.rank[rank] = rank;
-    CQ_TRY(gather_wishes(comm, (struct wish){0}, wishes));
-    return create_child(&members, wishes[0].name, *options, copy);
+    return divide(comm, 0, 0, options, copy);
 }
 
 static cliq_status split(cliq_comm *comm, int color, int key, const cliq_options *given, cliq_comm **part) {
     cliq_options options;
-    struct wish wishes[CQ_MAX_RANKS];
     CQ_TRY(check_call(comm, given, &options, part));
     CQ_REQUIRE(color >= CLIQ_NO_COLOR, "color is %d; give 0 or more, or CLIQ_NO_COLOR", color);
     CQ_TRY(cq_collective_begin(comm));
-    CQ_TRY(cq_collective_end(comm, gather_wishes(comm, (struct wish){color, key}, wishes)));
-    if (color == CLIQ_NO_COLOR)
-        return CLIQ_OK;
-
-    struct members members = {comm};
-    for (int rank = 0; rank < comm->group.size; rank++) {
-        if (wishes[rank].color != color)
-            continue;
-        int at = members.count++;
-        for (; at > 0 && wishes[members.rank[at - 1]].key > wishes[rank].key; at--)
-            members.rank[at] = members.rank[at - 1];
-        members.rank[at] = rank;
-    }
-    return create_child(&members, wishes[members.rank[0]].name, options, part);
+    return cq_collective_end(comm, divide(comm, color, key, &options, part));
 }
 
 cliq_status cliq_comm_split(cliq_comm *comm, int color, int key, const cliq_options *options,
@@ -95,40 +109,59 @@ cliq_status cliq_comm_dup(cliq_comm *comm, const cliq_options *options, cliq_com
     return CQ_RESULT(split(comm, 0, 0, options, copy));
 }
 
-/* All of a communicator's ranks share one host. */
 cliq_status cliq_comm_split_host(cliq_comm *comm, const cliq_options *options, cliq_comm **host) {
-    return CQ_RESULT(split(comm, 0, 0, options, host));
+    int first = 0;
+    while (comm && comm->spread && comm->spread->cards[first].host != comm->spread->cards[comm->rank].host)
+        first++;
+    return CQ_RESULT(split(comm, first, 0, options, host));
 }
 
-static cliq_status check_order(const struct members *members, cliq_comm *child) {
-    cliq_status own = CLIQ_OK;
-    for (int rank = 0; rank < members->count; rank++) {
-        if (child->world_rank[rank] != members->parent->world_rank[members->rank[rank]])
-            own = CQ_FAIL(CLIQ_ERR_MISMATCH, "its list of ranks is in another order than the other members'");
+/* Each member's list puts the others where they have put themselves, or else it differs from theirs. */
+static cliq_status check_order(cliq_comm *child) {
+    const int own = child->world_rank[child->rank];
+    int *all = malloc((size_t)child->size * sizeof *all);
+    cliq_status status = cq_comm_agree(child, all ? CLIQ_OK : cq_fail_memory("a communicator"));
+    if (status == CLIQ_OK && all && (status = cq_comm_gather(child, &own, sizeof own, all)) == CLIQ_OK)
+        status = cq_comm_agree(
+            child, memcmp(all, child->world_rank, (size_t)child->size * sizeof *all) == 0
+                       ? CLIQ_OK
+                       : CQ_FAIL(CLIQ_ERR_MISMATCH,
+                                 "its list of ranks is in another order than the other members'"));
+    free(all);
+    return status;
+}
+
+/* Summed, these name a set of ranks, whatever their order. */
+static uint64_t mark_of(int rank) {
+    const uint64_t mark = ((uint64_t)rank + 1) * UINT64_C(0x9e3779b97f4a7c15);
+    return (mark ^ mark >> 31) * UINT64_C(0xbf58476d1ce4e5b9);
+}
+
+static cliq_status check_list(const cliq_comm *comm, const int *ranks, size_t count, uint64_t *name) {
+    bool has_caller = false;
+    CQ_REQUIRE(ranks, "ranks is NULL");
+    for (size_t i = 0; i < count; i++) {
+        CQ_TRY(cq_check_rank(comm, "an entry of ranks", ranks[i]));
+        for (size_t earlier = 0; earlier < i; earlier++)
+            CQ_REQUIRE(ranks[earlier] != ranks[i], "ranks has %d twice", ranks[i]);
+        has_caller |= ranks[i] == comm->rank;
+        *name += mark_of(ranks[i]);
     }
-    return cq_agree(&child->group, own);
+    CQ_REQUIRE(has_caller, "ranks lacks the caller, %d; only members make this call", comm->rank);
+    return CLIQ_OK;
 }
 
 static cliq_status make_subset(cliq_comm *comm, const int *ranks, size_t count, int tag,
                                const cliq_options *given, cliq_comm **result) {
     cliq_options options;
-    struct members members = {comm};
-    cq_ranks listed = 0;
     CQ_TRY(check_call(comm, given, &options, result));
-    CQ_REQUIRE(ranks, "ranks is NULL");
-    for (size_t i = 0; i < count; i++) {
-        CQ_TRY(cq_check_rank(comm, "an entry of ranks", ranks[i]));
-        CQ_REQUIRE(!(listed & cq_rank_bit(ranks[i])), "ranks has %d twice", ranks[i]);
-        listed |= cq_rank_bit(ranks[i]);
-        members.rank[members.count++] = ranks[i];
-    }
-    CQ_REQUIRE(listed & cq_rank_bit(comm->group.rank),
-               "ranks lacks the caller, %d; only members make this call", comm->group.rank);
+    uint64_t name[2] = {comm->salt[0], comm->salt[1] ^ (uint32_t)tag};
+    CQ_TRY(check_list(comm, ranks, count, &name[0]));
     CQ_TRY(cq_fault_check(&comm->group));
 
-    const uint64_t name[2] = {comm->salt[0] ^ listed, comm->salt[1] ^ (uint32_t)tag};
-    CQ_TRY(create_child(&members, (const unsigned char *)name, options, result));
-    const cliq_status verdict = check_order(&members, *result);
+    CQ_TRY(create_child(&(struct members){comm, (int)count, ranks}, (const unsigned char *)name, options,
+                        result));
+    const cliq_status verdict = check_order(*result);
     if (verdict != CLIQ_OK) {
         cliq_comm_free(*result);
         *result = NULL;
@@ -142,26 +175,28 @@ cliq_status cliq_comm_subset(cliq_comm *comm, const int *ranks, size_t count, in
 }
 
 int cliq_world_rank(const cliq_comm *comm, int rank) {
-    return comm && rank >= 0 && rank < comm->group.size ? comm->world_rank[rank] : -1;
+    if (!comm || rank < 0 || rank >= comm->size)
+        return -1;
+    return comm->world_rank ? comm->world_rank[rank] : rank;
 }
 
-static cq_ranks world_ranks(const cliq_comm *comm) {
-    cq_ranks ranks = 0;
-    for (int rank = 0; rank < comm->group.size; rank++)
-        ranks |= cq_rank_bit(comm->world_rank[rank]);
-    return ranks;
+static bool has_world_rank(const cliq_comm *comm, int world_rank) {
+    int rank = 0;
+    while (rank < comm->size && cliq_world_rank(comm, rank) != world_rank)
+        rank++;
+    return rank < comm->size;
 }
 
 static cliq_status compare(const cliq_comm *a, const cliq_comm *b, cliq_likeness *likeness) {
     CQ_REQUIRE(a && b, "%s is NULL", a ? "b" : "a");
     CQ_REQUIRE(likeness, "likeness is NULL");
-    if (a == b)
-        *likeness = CLIQ_IDENTICAL;
-    else if (a->world != b->world || world_ranks(a) != world_ranks(b))
-        *likeness = CLIQ_UNEQUAL;
-    else
-        *likeness =
-            memcmp(a->world_rank, b->world_rank, sizeof a->world_rank) == 0 ? CLIQ_CONGRUENT : CLIQ_SIMILAR;
+    *likeness = a == b                                       ? CLIQ_IDENTICAL
+                : a->world != b->world || a->size != b->size ? CLIQ_UNEQUAL
+                                                             : CLIQ_CONGRUENT;
+    for (int rank = 0; *likeness != CLIQ_UNEQUAL && rank < a->size; rank++) {
+        if (cliq_world_rank(a, rank) != cliq_world_rank(b, rank))
+            *likeness = has_world_rank(b, cliq_world_rank(a, rank)) ? CLIQ_SIMILAR : CLIQ_UNEQUAL;
+    }
     return CLIQ_OK;
 }
 

@@ -93,7 +93,7 @@ cliq_status cq_queue_collective(cliq_comm *comm, const struct cq_call *call, cq_
 
 cliq_status cq_queue_message(cliq_comm *comm, struct cq_stream_message *message) {
     if (group.depth == 0) {
-        CQ_REQUIRE(message->peer != comm->group.rank,
+        CQ_REQUIRE(message->peer != comm->rank,
                    "on a stream, a message to the rank itself needs its send and its receive in one group");
         return cq_batches_enqueue(&(struct cq_batch){{&comm->streams}, message, 1}, 1);
     }

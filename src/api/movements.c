@@ -26,7 +26,7 @@ cliq_status cliq_barrier(cliq_comm *comm, cliq_when when) {
 /* The one buffer is the root's input and the others' output. */
 CQ_INLINE void use_data(const cliq_comm *comm, struct cq_call *call) {
     call->in = call->out;
-    call->used[comm->group.rank == call->root ? CQ_IN : CQ_OUT].bytes = call->bytes;
+    call->used[comm->rank == call->root ? CQ_IN : CQ_OUT].bytes = call->bytes;
 }
 
 static cliq_status broadcast(cliq_comm *comm, struct cq_call *call, size_t count, cliq_when when) {
@@ -48,7 +48,7 @@ static cliq_status broadcast_alloc(cliq_comm *comm, void **data, size_t *bytes, 
     CQ_REQUIRE(when.kind != CLIQ_WHEN_STREAM, "when is a stream, on which all ranks must know the length");
     CQ_REQUIRE(data, "data is NULL; give the address of a pointer");
     CQ_REQUIRE(bytes, "bytes is NULL");
-    if (comm->group.rank == root) {
+    if (comm->rank == root) {
         call.out = *data;
         CQ_TRY(cq_check_count("*bytes", *bytes, CLIQ_BYTE, &call.bytes));
         CQ_TRY(cq_check_buffer((struct cq_buffer){"*data", *data, *bytes}, CLIQ_BYTE));
@@ -72,7 +72,7 @@ enum shape { ONE, ALL, ALL_AT_ROOT };
 CQ_INLINE size_t blocks_in(const cliq_comm *comm, const struct cq_call *call, enum shape shape) {
     if (shape == ONE)
         return 1;
-    return shape == ALL || comm->group.rank == call->root ? (size_t)comm->group.size : 0;
+    return shape == ALL || comm->rank == call->root ? (size_t)comm->size : 0;
 }
 
 CQ_INLINE cliq_status move_even(cliq_comm *comm, enum cq_kind kind, struct cq_call *call, size_t count,
@@ -81,7 +81,7 @@ CQ_INLINE cliq_status move_even(cliq_comm *comm, enum cq_kind kind, struct cq_ca
     CQ_TRY(prepare(comm, kind, count, when, call));
     const size_t in_bytes = call->bytes * blocks_in(comm, call, in);
     const size_t out_bytes = call->bytes * blocks_in(comm, call, out);
-    const size_t own_block = call->bytes * (size_t)comm->group.rank;
+    const size_t own_block = call->bytes * (size_t)comm->rank;
     CQ_TRY(cq_check_buffers(call, in_bytes, out_bytes,
                             (in == ONE ? own_block : 0) - (out == ONE ? own_block : 0)));
     return cq_dispatch(comm, call, collective, when);
@@ -116,8 +116,10 @@ cliq_status cliq_alltoall(cliq_comm *comm, const void *in, void *out, size_t cou
 /* Turns counts and offsets into bytes, and checks the buffer that they describe. */
 static cliq_status read_blocks(const cliq_comm *comm, struct cq_buffer *buffer, const size_t *counts,
                                const size_t *offsets, cliq_type type, struct cq_blocks *blocks) {
+    if (comm->size > CQ_MAX_RANKS)
+        return CQ_FAIL(CLIQ_ERR_LIMIT, "a call with uneven counts takes at most %d ranks", CQ_MAX_RANKS);
     CQ_REQUIRE(counts, "the counts of %s are NULL", buffer->name);
-    for (int rank = 0; rank < comm->group.size; rank++) {
+    for (int rank = 0; rank < comm->size; rank++) {
         CQ_TRY(cq_check_count("one of the counts", counts[rank], type, &blocks->bytes[rank]));
         blocks->at[rank] = buffer->bytes;
         if (offsets && counts[rank])
@@ -170,14 +172,14 @@ static cliq_status allgatherv(cliq_comm *comm, struct cq_call *call, const size_
     CQ_TRY(prepare(comm, CQ_ALLGATHERV, 0, when, call));
     CQ_TRY(read_blocks(comm, &out, counts, offsets, call->type, &blocks));
     call->blocks[CQ_OUT] = &blocks;
-    call->bytes = blocks.bytes[comm->group.rank];
+    call->bytes = blocks.bytes[comm->rank];
     CQ_TRY(cq_check_buffer((struct cq_buffer){"in", call->in, call->bytes}, call->type));
-    CQ_TRY(check_blocks_apart(call, comm->group.size));
-    CQ_REQUIRE((uintptr_t)call->in == (uintptr_t)call->out + blocks.at[comm->group.rank] ||
-                   find_overlap(call, comm->group.size, (uintptr_t)call->in, call->bytes) == CQ_NOBODY,
+    CQ_TRY(check_blocks_apart(call, comm->size));
+    CQ_REQUIRE((uintptr_t)call->in == (uintptr_t)call->out + blocks.at[comm->rank] ||
+                   find_overlap(call, comm->size, (uintptr_t)call->in, call->bytes) == CQ_NOBODY,
                "in overlaps out, but is not this rank's own block");
     call->used[CQ_IN].bytes = call->bytes;
-    call->used[CQ_OUT] = extent_of(&blocks, comm->group.size);
+    call->used[CQ_OUT] = extent_of(&blocks, comm->size);
     return cq_dispatch(comm, call, cq_host_allgatherv, when);
 }
 
@@ -195,15 +197,15 @@ static cliq_status alltoallv(cliq_comm *comm, struct cq_call *call, const size_t
     for (int side = CQ_IN; side <= CQ_OUT; side++) {
         CQ_TRY(read_blocks(comm, &buffers[side], counts[side], offsets[side], call->type, &blocks[side]));
         call->blocks[side] = &blocks[side];
-        call->used[side] = extent_of(&blocks[side], comm->group.size);
+        call->used[side] = extent_of(&blocks[side], comm->size);
     }
-    CQ_TRY(check_blocks_apart(call, comm->group.size));
+    CQ_TRY(check_blocks_apart(call, comm->size));
     const uintptr_t in = (uintptr_t)call->in;
     const bool may_overlap =
         cq_overlap(in, buffers[CQ_IN].bytes, (uintptr_t)call->out, buffers[CQ_OUT].bytes);
-    for (int rank = 0; may_overlap && rank < comm->group.size; rank++)
-        CQ_REQUIRE(find_overlap(call, comm->group.size, in + blocks[CQ_IN].at[rank],
-                                blocks[CQ_IN].bytes[rank]) == CQ_NOBODY,
+    for (int rank = 0; may_overlap && rank < comm->size; rank++)
+        CQ_REQUIRE(find_overlap(call, comm->size, in + blocks[CQ_IN].at[rank], blocks[CQ_IN].bytes[rank]) ==
+                       CQ_NOBODY,
                    "block %d of in overlaps out; keep them apart", rank);
     return cq_dispatch(comm, call, cq_host_alltoallv, when);
 }

@@ -32,7 +32,7 @@ static cliq_status copy_in(const cliq_comm *comm, const struct cq_device_buffer 
 static cliq_status copy_back(const cliq_comm *comm, const struct cq_call *call,
                              const struct cq_device_buffer *buffers, char *const *copies) {
     struct cq_extent run;
-    for (int rank = 0; copies[CQ_OUT] && cq_call_next_written(call, comm->group.size, &rank, &run);)
+    for (int rank = 0; copies[CQ_OUT] && cq_call_next_written(call, comm->size, &rank, &run);)
         CQ_TRY(cq_gpu_copy(comm->gpu, buffers[CQ_OUT].address + run.at, copies[CQ_OUT] + run.at, run.bytes));
     const struct cq_device_buffer *residual = &buffers[CQ_RESIDUAL];
     return cq_gpu_copy(comm->gpu, residual->address, copies[CQ_RESIDUAL],
@@ -45,9 +45,8 @@ static cliq_status run_on_copies(cliq_comm *comm, struct cq_call call, cq_host_c
     struct cq_norm norm;
     cliq_status status = copy_in(comm, buffers, copies);
     if (status != CLIQ_OK) /* the peers are already in the call */
-        status =
-            cq_raise(&comm->group, status, comm->group.rank, 0, "rank %d could not fetch its data for %s: %s",
-                     comm->group.rank, cq_signature_phrase(call.signature).text, cq_error());
+        status = cq_raise(&comm->group, status, comm->rank, 0, "rank %d could not fetch its data for %s: %s",
+                          comm->rank, cq_signature_phrase(call.signature).text, cq_error());
     cq_call_redirect(&call, copies[CQ_IN], copies[CQ_OUT]);
     if (call.norm) {
         norm = (struct cq_norm){copies[CQ_RESIDUAL], copies[CQ_WEIGHT], call.norm->width, call.norm->epsilon};

@@ -146,7 +146,7 @@ cliq_status cliq_allreduce_rmsnorm(cliq_comm *comm, const void *in, void *out, v
 static cliq_status reduce(cliq_comm *comm, struct cq_call *call, size_t count, cliq_when when) {
     CQ_TRY(prepare(comm, CQ_REDUCE, count, when, call));
     CQ_TRY(cq_check_rank(comm, "root", call->root));
-    const bool is_root = comm->group.rank == call->root;
+    const bool is_root = comm->rank == call->root;
     CQ_TRY(cq_check_buffers(call, call->bytes, is_root ? call->bytes : 0, 0));
     return cq_dispatch(comm, call, cq_host_reduce, when);
 }
@@ -159,8 +159,8 @@ cliq_status cliq_reduce(cliq_comm *comm, const void *in, void *out, size_t count
 
 static cliq_status reduce_scatter(cliq_comm *comm, struct cq_call *call, size_t count, cliq_when when) {
     CQ_TRY(prepare(comm, CQ_REDUCE_SCATTER, count, when, call));
-    CQ_TRY(cq_check_buffers(call, call->bytes * (size_t)comm->group.size, call->bytes,
-                            -(call->bytes * (size_t)comm->group.rank)));
+    CQ_TRY(cq_check_buffers(call, call->bytes * (size_t)comm->size, call->bytes,
+                            -(call->bytes * (size_t)comm->rank)));
     return cq_dispatch(comm, call, cq_host_reduce_scatter, when);
 }
 

@@ -47,7 +47,8 @@ static cliq_status create_region(cliq_comm *comm, size_t bytes, cliq_space space
                                  cliq_status own, struct cq_region *region) {
     const enum cq_kind kind = space == CLIQ_HOST ? CQ_HOST_WINDOW : CQ_DEVICE_WINDOW;
     const enum cq_region_use use = flags & CLIQ_WIN_NO_MULTICAST ? CQ_FOR_UNICAST_DATA : CQ_FOR_DATA;
-    cq_call_begin(&comm->group, cq_with_root(cq_signature(kind, bytes, 0, 0), (int)flags));
+    *region = CQ_NO_REGION;
+    CQ_TRY(cq_comm_begin(comm, cq_with_root(cq_signature(kind, bytes, 0, 0), (int)flags)));
     if (space == CLIQ_HOST)
         return cq_region_create_host(region, &comm->mailbox, bytes, own);
     return flags & CLIQ_WIN_NVSHMEM ? cq_region_create_nvshmem(region, &comm->reach, bytes, use, own)
@@ -63,8 +64,10 @@ static cliq_status create_together(cliq_comm *comm, size_t bytes, cliq_space spa
     cliq_win *win;
     struct cq_region region;
     const cliq_status own = prepare(comm, space, &win);
-    const cliq_status verdict = create_region(comm, bytes, space, flags, own, &region);
+    const cliq_status verdict =
+        cq_comm_share_verdict(comm, create_region(comm, bytes, space, flags, own, &region));
     if (verdict != CLIQ_OK || own != CLIQ_OK) {
+        cq_region_destroy(&region);
         if (win)
             destroy(win);
         return verdict;
@@ -74,6 +77,10 @@ static cliq_status create_together(cliq_comm *comm, size_t bytes, cliq_space spa
     comm->references++;
     *result = win;
     return CLIQ_OK;
+}
+
+static cliq_status fail_several_hosts(const char *what) {
+    return CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "%s needs ranks that share memory; see cliq_comm_split_host", what);
 }
 
 static cliq_status win_create(cliq_comm *comm, size_t bytes, cliq_space space, const cliq_win_options *given,
@@ -90,6 +97,10 @@ static cliq_status win_create(cliq_comm *comm, size_t bytes, cliq_space space, c
                options.flags);
     CQ_REQUIRE(space == CLIQ_DEVICE || !options.flags,
                "options->flags is not 0, but only device windows have flags");
+    if (comm->spread && options.flags & CLIQ_WIN_NVSHMEM)
+        return fail_several_hosts("a window from NVSHMEM");
+    if (comm->spread)
+        options.flags |= space == CLIQ_DEVICE ? CLIQ_WIN_NO_MULTICAST : 0;
     if (space == CLIQ_DEVICE && !comm->has_streams)
         return cq_fail_no_streams(comm);
     CQ_TRY(cq_collective_begin(comm));
@@ -102,8 +113,8 @@ cliq_status cliq_win_create(cliq_comm *comm, size_t bytes, cliq_space space, con
 }
 
 void *cliq_win_ptr(const cliq_win *win, int rank) {
-    return win && rank >= 0 && rank < win->window.region.parts ? cq_region_part(&win->window.region, rank)
-                                                               : NULL;
+    const int part = win ? cq_local_rank(win->comm, rank) : CQ_NOBODY;
+    return part == CQ_NOBODY ? NULL : cq_region_part(&win->window.region, part);
 }
 
 void *cliq_win_multicast(const cliq_win *win) {
@@ -112,6 +123,8 @@ void *cliq_win_multicast(const cliq_win *win) {
 
 static cliq_status multicast_support(const cliq_comm *comm) {
     CQ_REQUIRE(comm, "comm is NULL");
+    if (comm->spread)
+        return fail_several_hosts("multicast");
     return comm->has_streams ? cq_reach_check_multicast(&comm->reach) : cq_fail_no_streams(comm);
 }
 
@@ -134,6 +147,8 @@ static cliq_status win_get_device(cliq_win *win, cliq_device *device) {
     const struct cq_region *region = &win->window.region;
     CQ_REQUIRE(region->gpu, "win is a host window; kernels need one made with CLIQ_DEVICE");
     CQ_REQUIRE(win->comm->has_streams, "the window's communicator has been freed");
+    if (win->comm->spread)
+        return fail_several_hosts("a kernel's view of a window");
     if (!win->signals.lookout)
         CQ_TRY(make_signals(win));
     *device = (cliq_device){region->rank, region->parts, region->part_bytes, region->multicast,
@@ -152,7 +167,7 @@ size_t cliq_win_size(const cliq_win *win) {
 static cliq_status win_get_handle(const cliq_win *win, int rank, cliq_win_handle *handle) {
     CQ_REQUIRE(win, "win is NULL");
     CQ_REQUIRE(handle, "handle is NULL");
-    CQ_TRY(cq_check_rank(win->comm, "rank", rank));
+    CQ_TRY(cq_check_local_rank(win->comm, "rank", &rank));
     const struct cq_region *region = &win->window.region;
     *handle =
         (cliq_win_handle){.fd = region->fd,

@@ -50,6 +50,10 @@ struct cq_phrase cq_phrase(const char *format, ...) {
 }
 
 struct cq_phrase cq_ranks_phrase(cq_ranks ranks) {
+    return cq_named_ranks_phrase(ranks, NULL);
+}
+
+struct cq_phrase cq_named_ranks_phrase(cq_ranks ranks, const int *names) {
     enum { MOST_NAMED = 8 };
     struct cq_phrase phrase = {""};
     for (int named = 0; ranks; named++) {
@@ -58,7 +62,7 @@ struct cq_phrase cq_ranks_phrase(cq_ranks ranks) {
         int rank = cq_lowest_rank(ranks);
         ranks &= ranks - 1;
         const char *joint = ranks ? ", " : " and ";
-        phrase = cq_phrase("%s%srank %d", phrase.text, named ? joint : "", rank);
+        phrase = cq_phrase("%s%srank %d", phrase.text, named ? joint : "", names ? names[rank] : rank);
     }
     return phrase;
 }

@@ -23,6 +23,12 @@ static inline cliq_status cq_fail_system(int error, const char *doing) {
     return cq_errno_is_limit(error) ? CLIQ_ERR_LIMIT : CLIQ_ERR_SYSTEM;
 }
 
+/* For a status that another process sent. */
+static inline cliq_status cq_known_error(int64_t status) {
+    return status >= CLIQ_ERR_ARGUMENT && status <= CLIQ_ERR_TRUNCATED ? (cliq_status)status
+                                                                       : CLIQ_ERR_SYSTEM;
+}
+
 static inline cliq_status cq_fail_memory(const char *what) {
     return CQ_FAIL(CLIQ_ERR_MEMORY, "out of memory for %s", what);
 }
@@ -35,3 +41,5 @@ struct cq_phrase {
 CQ_PRINTF(1) struct cq_phrase cq_phrase(const char *format, ...);
 /* "rank 1, rank 3 and rank 4"; long lists end in "and 9 more". */
 struct cq_phrase cq_ranks_phrase(cq_ranks ranks);
+/* The same, with each rank called by its entry in `names` unless that is NULL. */
+struct cq_phrase cq_named_ranks_phrase(cq_ranks ranks, const int *names);

@@ -161,3 +161,11 @@ size_t cq_edit_distance(const char *a, size_t a_length, const char *b) {
     }
     return row[b_length];
 }
+
+uint64_t cq_stir_text(uint64_t sum, const char *text) {
+    for (size_t i = 0, length = strlen(text); i <= length; i++) {
+        sum = (sum ^ (unsigned char)text[i]) * UINT64_C(0x100000001b3);
+        sum ^= sum >> 29;
+    }
+    return sum;
+}

@@ -20,3 +20,7 @@ bool cq_parse_choices(const char *text, const char *choices, uint64_t *bits);
 bool cq_is_blank(const char *text);
 /* How many characters must change to turn one into the other, ignoring case. */
 size_t cq_edit_distance(const char *a, size_t a_length, const char *b);
+
+/* A hash of texts: FNV-1a, with the high bits folded down so that differently seeded sums are unrelated. */
+#define CQ_STIR_SEED UINT64_C(0xcbf29ce484222325)
+uint64_t cq_stir_text(uint64_t sum, const char *text);

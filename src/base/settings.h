@@ -8,6 +8,8 @@ enum cq_setting {
     CQ_SET_SPIN,
     CQ_SET_VERBOSE,
     CQ_SET_LINKS,
+    CQ_SET_INTERFACE,
+    CQ_SET_TOKEN,
     CQ_SET_SIMD,
     CQ_SET_CHUNK,
     CQ_SET_GPU_ONE_SHOT,

@@ -22,8 +22,11 @@ static void forget_groups(void) {
 static void note_exit(int status, void *unused) {
     (void)unused;
     take_lock();
-    for (const struct cq_group *group = groups; status == 0 && group; group = group->next_in_process)
+    for (const struct cq_group *group = groups; status == 0 && group; group = group->next_in_process) {
         atomic_store(&cq_member(group, group->rank)->has_exited_well, 1);
+        if (group->sign_off)
+            group->sign_off(group->sign_off_context);
+    }
     drop_lock();
 }
 
@@ -48,5 +51,12 @@ void cq_exit_unwatch(struct cq_group *group) {
         link = &(*link)->next_in_process;
     if (*link)
         *link = group->next_in_process;
+    drop_lock();
+}
+
+void cq_exit_sign_off(struct cq_group *group, void (*sign_off)(void *), void *context) {
+    take_lock();
+    group->sign_off = sign_off;
+    group->sign_off_context = context;
     drop_lock();
 }

@@ -25,27 +25,44 @@ cliq_status cq_raise(struct cq_group *group, cliq_status status, int culprit, in
     return cq_fault_check(group);
 }
 
+cliq_status cq_raise_named_gone(struct cq_group *group, int name, bool has_left, const char *call) {
+    if (has_left)
+        return cq_raise(group, CLIQ_ERR_PEER, name, 0,
+                        "rank %d freed the communicator while %s still needed it; it must finish that first",
+                        name, call);
+    return cq_raise(group, CLIQ_ERR_PEER, name, 0,
+                    "rank %d died or exited while %s still needed it; see its output and exit status", name,
+                    call);
+}
+
 cliq_status cq_raise_gone(struct cq_group *group, int culprit, const char *call) {
     if (!cq_fault(group))
         cq_job_notify(CQ_WENT_FIRST, &cq_member(group, culprit)->place.job_rank, 0);
-    if (atomic_load(&cq_member(group, culprit)->has_left))
-        return cq_raise(group, CLIQ_ERR_PEER, culprit, 0,
-                        "rank %d freed the communicator while %s still needed it; it must finish that first",
-                        culprit, call);
-    return cq_raise(group, CLIQ_ERR_PEER, culprit, 0,
-                    "rank %d died or exited while %s still needed it; see its output and exit status",
-                    culprit, call);
+    return cq_raise_named_gone(group, group->name[culprit], atomic_load(&cq_member(group, culprit)->has_left),
+                               call);
+}
+
+cliq_status cq_raise_named_late(struct cq_group *group, int name, const char *who, const char *call) {
+    return cq_raise(group, CLIQ_ERR_TIMEOUT, name, 0,
+                    "%s kept %s waiting for %g s; if that is expected, raise CLIQ_TIMEOUT", who, call,
+                    cq_seconds(group->seat.timeout));
 }
 
 cliq_status cq_raise_late(struct cq_group *group, cq_ranks missing, const char *call) {
-    return cq_raise(group, CLIQ_ERR_TIMEOUT, cq_lowest_rank(missing), 0,
-                    "%s kept %s waiting for %g s; if that is expected, raise CLIQ_TIMEOUT",
-                    cq_ranks_phrase(missing).text, call, cq_seconds(group->seat.timeout));
+    return cq_raise_named_late(group, group->name[cq_lowest_rank(missing)],
+                               cq_named_ranks_phrase(missing, group->name).text, call);
+}
+
+cliq_status cq_raise_named_mismatch(struct cq_group *group, const char *where, int name,
+                                    struct cq_signature call, int other_name,
+                                    struct cq_signature other_call) {
+    return cq_raise(group, CLIQ_ERR_MISMATCH, other_name, 0,
+                    "ranks disagree at %s: rank %d called %s, but rank %d called %s", where, name,
+                    cq_signature_phrase(call).text, other_name, cq_signature_phrase(other_call).text);
 }
 
 cliq_status cq_raise_mismatch(struct cq_group *group, const char *where, int rank, struct cq_signature call,
                               int other_rank, struct cq_signature other_call) {
-    return cq_raise(group, CLIQ_ERR_MISMATCH, other_rank, 0,
-                    "ranks disagree at %s: rank %d called %s, but rank %d called %s", where, rank,
-                    cq_signature_phrase(call).text, other_rank, cq_signature_phrase(other_call).text);
+    return cq_raise_named_mismatch(group, where, group->name[rank], call, group->name[other_rank],
+                                   other_call);
 }

@@ -26,3 +26,10 @@ CQ_COLD cliq_status cq_raise_late(struct cq_group *group, cq_ranks missing, cons
 CQ_COLD cliq_status cq_raise_mismatch(struct cq_group *group, const char *where, int rank,
                                       struct cq_signature call, int other_rank,
                                       struct cq_signature other_call);
+
+/* The same, for any rank of a communicator on several hosts. */
+CQ_COLD cliq_status cq_raise_named_gone(struct cq_group *group, int name, bool has_left, const char *call);
+CQ_COLD cliq_status cq_raise_named_late(struct cq_group *group, int name, const char *who, const char *call);
+CQ_COLD cliq_status cq_raise_named_mismatch(struct cq_group *group, const char *where, int name,
+                                            struct cq_signature call, int other_name,
+                                            struct cq_signature other_call);

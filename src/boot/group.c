@@ -62,6 +62,8 @@ static void choose_patience(struct cq_group *group) {
 cliq_status cq_group_join(struct cq_group *group, const struct cq_seat *seat, cliq_status own) {
     *group = (struct cq_group){
         .rank = seat->rank, .size = seat->size, .seat = *seat, .fault_lock = PTHREAD_MUTEX_INITIALIZER};
+    for (int rank = 0; rank < seat->size; rank++)
+        group->name[rank] = seat->names ? seat->names[rank] : rank;
     int board_fd = CQ_NO_FD;
     if (own == CLIQ_OK && seat->rank == 0)
         own = create_board(seat->size, &board_fd);
@@ -78,6 +80,7 @@ cliq_status cq_group_join(struct cq_group *group, const struct cq_seat *seat, cl
     }
     group->seat.check_rank = NULL; /* its context ends with this call */
     group->seat.context = NULL;
+    group->seat.names = NULL;
     choose_patience(group);
     cq_exit_watch(group);
     return CLIQ_OK;

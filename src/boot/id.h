@@ -1,7 +1,7 @@
 /* What a cliq_id holds: where its ranks meet, and the secret by which they know each other. */
 #pragma once
 
-#include "boot/socket.h"
+#include "boot/net.h"
 
 /* Changes with the layout of anything that ranks share. */
 #define CQ_PROTOCOL_VERSION 1U
@@ -15,16 +15,29 @@ struct cq_id {
     struct cq_token token;
 };
 
+enum { CQ_VENUE_ADDRESSES = 4 };
+
+/* Where ranks on several hosts find the desk: at one of the addresses, on one of the ports. */
+struct cq_venue {
+    struct cq_ip ip[CQ_VENUE_ADDRESSES];
+    uint16_t first_port;
+    uint8_t addresses; /* 0 for a job on one host */
+    uint8_t ports;
+};
+
 struct cq_id_text {
-    char text[2 * sizeof(struct cq_id) + 1];
+    char text[2 * (sizeof(struct cq_id) + sizeof(struct cq_venue)) + 1];
 };
 
 cliq_status cq_id_random(struct cq_id *id);
-void cq_id_pack(const struct cq_id *id, cliq_id *packed);
-cliq_status cq_id_unpack(const cliq_id *packed, struct cq_id *id);
+void cq_id_pack(const struct cq_id *id, const struct cq_venue *venue, cliq_id *packed);
+cliq_status cq_id_unpack(const cliq_id *packed, struct cq_id *id, struct cq_venue *venue);
 
 struct cq_id_text cq_id_to_text(const struct cq_id *id);
 bool cq_id_from_text(const char *text, struct cq_id *id);
+/* The same, with the venue after it. */
+struct cq_id_text cq_invitation_to_text(const struct cq_id *id, const struct cq_venue *venue);
+bool cq_invitation_from_text(const char *text, struct cq_id *id, struct cq_venue *venue);
 
 /* Takes the same time wherever they differ. */
 bool cq_tokens_equal(const struct cq_token *a, const struct cq_token *b);

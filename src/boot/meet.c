@@ -97,7 +97,7 @@ cliq_status cq_agree(struct cq_group *group, cliq_status own) {
     CQ_TRY(cq_gather_small(group, &own, sizeof own, votes));
     for (int rank = 0; rank < group->size; rank++) {
         if (votes[rank] != CLIQ_OK)
-            return CQ_FAIL(votes[rank], "rank %d: %.*s", rank, (int)CQ_MESSAGE_MAX - 1,
+            return CQ_FAIL(votes[rank], "rank %d: %.*s", group->name[rank], (int)CQ_MESSAGE_MAX - 1,
                            cq_member(group, rank)->failure[parity]);
     }
     return own;

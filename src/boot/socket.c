@@ -1,6 +1,9 @@
 #include "boot/socket.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -23,7 +26,36 @@ struct cq_socket_name cq_socket_name(const unsigned char unique[16], const char 
     return name;
 }
 
+enum { MOST_KEPT = 1 << 16 };
+static _Atomic uint64_t kept[MOST_KEPT / 64]; /* a bit for each descriptor */
+
+/* The numbers stay taken, so that whatever the child does with them harms nothing else. */
+static void drop_kept(void) {
+    int blank = CQ_NO_FD;
+    for (int word = 0; word < MOST_KEPT / 64; word++) {
+        for (uint64_t left = atomic_exchange(&kept[word], 0); left; left &= left - 1) {
+            blank = blank == CQ_NO_FD ? socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0) : blank;
+            dup3(blank, 64 * word + __builtin_ctzll(left), O_CLOEXEC);
+        }
+    }
+    cq_close(&blank);
+}
+
+static void watch_forks(void) {
+    pthread_atfork(NULL, NULL, drop_kept);
+}
+
+void cq_keep_from_children(int fd) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    if (fd >= 0 && fd < MOST_KEPT)
+        kept[fd / 64] |= UINT64_C(1) << fd % 64;
+}
+
 void cq_close(int *fd) {
+    const size_t word = (size_t)*fd / 64;
+    if (word < CQ_COUNT_OF(kept))
+        kept[word] &= ~(UINT64_C(1) << *fd % 64);
     if (*fd != CQ_NO_FD)
         close(*fd);
     *fd = CQ_NO_FD;

@@ -32,5 +32,7 @@ cliq_status cq_socket_peek(int connection, const struct iovec *parts, size_t cou
 cliq_status cq_socket_receive(int connection, const struct iovec *parts, size_t count, size_t *bytes,
                               int *fd);
 
+/* Has a forked child drop its copy of a socket, which would hide this process's death from a peer. */
+void cq_keep_from_children(int fd);
 /* Closes `*fd` unless it is CQ_NO_FD, and sets it to that. */
 void cq_close(int *fd);

@@ -91,8 +91,7 @@ static cliq_status receive_report(const struct cq_star *star, int link, struct r
 static cliq_status status_of(const struct report *report) {
     if (report->status == CLIQ_OK)
         return CLIQ_OK;
-    const bool known = report->status >= CLIQ_ERR_ARGUMENT && report->status <= CLIQ_ERR_TRUNCATED;
-    return CQ_FAIL(known ? (cliq_status)report->status : CLIQ_ERR_SYSTEM, "%s", report->message);
+    return CQ_FAIL(cq_known_error(report->status), "%s", report->message);
 }
 
 static cliq_status fail_gone(int rank) {

@@ -8,6 +8,8 @@
 /* Who is joining what. */
 struct cq_seat {
     struct cq_id id;
+    struct cq_venue venue;
+    const int *names; /* of the ranks, if they are one host's part of a larger communicator */
     int rank;
     int size;
     uint64_t timeout;

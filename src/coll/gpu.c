@@ -164,8 +164,8 @@ static cliq_status share_buffers(struct job *job) {
 
 static cliq_status unstage_output(const struct job *job) {
     struct cq_extent run;
-    for (int rank = 0;
-         job->is_staged[CQ_OUT] && cq_call_next_written(job->call, job->argument.launch.size, &rank, &run);)
+    for (int rank = 0; job->is_staged[CQ_OUT] &&
+                       cq_call_next_written(job->call, job->queueing.streams->ranks, &rank, &run);)
         CQ_TRY(cq_queueing_copy(&job->queueing, job->buffer[CQ_OUT].address + run.at,
                                 job->address[CQ_OUT] + run.at, run.bytes));
     return CLIQ_OK;
@@ -234,7 +234,8 @@ static cliq_status launch_collective(struct job *job) {
 static cliq_status relay_collective(const struct job *job, cq_host_collective *on_host) {
     struct cq_call call = *job->call;
     cq_call_redirect(&call, job->address[CQ_IN], job->address[CQ_OUT]);
-    CQ_TRY(cq_relay_collective(&job->queueing, &call, call.norm ? cq_host_allreduce : on_host));
+    call.norm = NULL; /* a kernel does that part */
+    CQ_TRY(cq_relay_collective(&job->queueing, &call, on_host));
     return cq_relay_await(&job->queueing);
 }
 

@@ -30,6 +30,7 @@ struct cq_streams {
     enum cq_gpu_plan plan;
     struct cq_gpu_limits limits;
     bool is_for_blocking_calls;
+    int ranks;       /* on all hosts */
     uint64_t anchor; /* where rank 0's kernels see the board; see cq_location_pack */
 
     struct cq_region control;
@@ -59,6 +60,7 @@ struct cq_streams {
 struct cq_stream_options {
     size_t multiprocessors; /* 0 for no cap */
     bool is_for_blocking_calls;
+    int ranks_on_all_hosts; /* 0 on one host; else the plan is CQ_BY_RELAY */
 };
 
 /* A step of a collective call. Returns a shared verdict; after an error there is nothing to destroy. If the

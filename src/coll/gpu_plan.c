@@ -122,6 +122,8 @@ cliq_status cq_streams_choose_plan(struct cq_streams *streams, const struct cq_r
     CQ_TRY(cq_reach_gather(reach, CLIQ_OK, &own, sizeof own, rows));
     /* Blocking calls run beside those on streams, whose kernels may already fill a GPU that ranks share. */
     choose(streams, rows, options.is_for_blocking_calls);
+    if (options.ranks_on_all_hosts)
+        streams->plan = CQ_BY_RELAY;
     return find_neighbours(streams, reach, rows);
 }
 

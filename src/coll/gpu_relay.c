@@ -60,8 +60,8 @@ static void finish_transfer(const struct cq_relay *relay, struct relayed_message
     const struct cq_stream_message *message = &relayed->message;
     struct cq_transfer *transfer = &relayed->transfer;
     if (!cq_transfer_await(relay->messages, transfer, cq_time_left(deadline))) {
-        cq_raise_late(twin, cq_rank_bit(message->peer),
-                      message->is_send ? "a send on a stream" : "a receive on a stream");
+        cq_raise_named_late(twin, message->peer, cq_phrase("rank %d", message->peer).text,
+                            message->is_send ? "a send on a stream" : "a receive on a stream");
         cq_transfer_await(relay->messages, transfer, CQ_NEVER);
     }
     const cliq_envelope *got = &transfer->envelope;
@@ -71,7 +71,7 @@ static void finish_transfer(const struct cq_relay *relay, struct relayed_message
     else if (!message->is_send &&
              (got->bytes != message->buffer.bytes || (!takes_any_tag && got->tag != message->tag)))
         cq_raise_messages_differ(
-            twin, message->peer, cq_message_signature(got->bytes, got->tag), twin->rank,
+            twin, message->peer, cq_message_signature(got->bytes, got->tag), twin->name[twin->rank],
             cq_message_signature(message->buffer.bytes, takes_any_tag ? got->tag : message->tag));
 }
 

@@ -54,6 +54,8 @@ static cliq_status make_local_parts(struct cq_streams *streams, int board_fd, si
 static cliq_status make_control(struct cq_streams *streams, const struct cq_reach *reach, cliq_status own) {
     struct cq_region *region = &streams->control;
     uint64_t anchors[CQ_MAX_RANKS];
+    if (streams->plan == CQ_BY_RELAY)
+        return cq_agree(streams->group, own);
     CQ_TRY(cq_region_create_device(region, reach, lay_out_control(streams, &streams->launch.layout),
                                    CQ_FOR_FLAGS, own));
     if (!region->is_whole) {
@@ -93,6 +95,7 @@ cliq_status cq_streams_create(struct cq_streams *streams, const struct cq_reach 
         .group = group,
         .gpu = reach->gpu,
         .is_for_blocking_calls = options.is_for_blocking_calls,
+        .ranks = options.ranks_on_all_hosts ? options.ranks_on_all_hosts : group->size,
         .control = CQ_NO_REGION,
         .exchange = {group, reach->mailbox,
                      options.is_for_blocking_calls ? CQ_BLOCKING_CHANNEL : CQ_STREAM_CHANNEL, reach->gpu,

@@ -9,6 +9,7 @@
 /* The limits come from rank 0's caches and from settings that all share, so all ranks select alike. */
 struct cq_host {
     struct cq_group *group;
+    struct cq_hosts *hosts; /* if this is one host of several */
     const struct cq_instruction_set *set;
     struct cq_region stage;
     uint64_t trays_passed; /* meetings that have used trays */
@@ -34,6 +35,8 @@ CQ_INLINE cliq_status cq_host_run(struct cq_host *host, cq_host_collective *coll
 cq_host_collective cq_host_barrier;
 /* host_reduce.c */
 cq_host_collective cq_host_allreduce, cq_host_reduce, cq_host_reduce_scatter, cq_host_allreduce_rmsnorm;
+/* The part of an all-reduce with RMSNorm that follows the all-reduce. */
+void cq_host_normalize(const struct cq_host *host, const struct cq_call *call);
 /* host_move.c */
 cq_host_collective cq_host_broadcast, cq_host_broadcast_alloc, cq_host_allgather, cq_host_allgatherv,
     cq_host_gather, cq_host_scatter, cq_host_alltoall, cq_host_alltoallv;

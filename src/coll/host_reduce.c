@@ -265,14 +265,19 @@ cliq_status cq_host_reduce_scatter(struct cq_host *host, const struct cq_call *c
     return run(host, call, select_reduce_scatter);
 }
 
-cliq_status cq_host_allreduce_rmsnorm(struct cq_host *host, const struct cq_call *call) {
+void cq_host_normalize(const struct cq_host *host, const struct cq_call *call) {
     const struct cq_norm *norm = call->norm;
     const size_t row_bytes = norm->width * cq_types[call->type].size;
-    CQ_TRY(cq_host_allreduce(host, call));
     const cq_float_mode callers = cq_ieee_begin();
     for (size_t at = 0; at < call->bytes; at += row_bytes)
         host->set->normalize[call->type](call->out + at, norm->residual + at, norm->weight, norm->width,
                                          norm->epsilon);
     cq_ieee_end(callers);
+}
+
+cliq_status cq_host_allreduce_rmsnorm(struct cq_host *host, const struct cq_call *call) {
+    CQ_TRY(cq_host_allreduce(host, call));
+    if (call->norm)
+        cq_host_normalize(host, call);
     return CLIQ_OK;
 }

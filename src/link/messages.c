@@ -7,14 +7,12 @@
 #include "base/thread.h"
 #include "boot/meet.h"
 #include "link/protocol.h"
+#include "link/wire.h"
 #include "memory/region.h"
 
 /* For one rank's incoming messages: in rings, and waiting in its heap. */
 #define RING_BUDGET (2 * CQ_MIB)
 #define HEAP_BUDGET (3 * CQ_MIB)
-
-/* A background receive often stays posted until the job ends. Its owner gets this long to cancel it. */
-#define DESERTION_GRACE CQ_SECOND
 
 /* ---- Set-up ---- */
 
@@ -73,6 +71,8 @@ static cq_bell *own_bell(const struct cq_messages *messages) {
 }
 
 void cq_messages_close(struct cq_messages *messages) {
+    if (messages->wire)
+        cq_wire_close(messages->wire);
     if (!messages->channels)
         return;
     pthread_mutex_lock(&messages->lock);
@@ -87,7 +87,8 @@ void cq_messages_close(struct cq_messages *messages) {
 }
 
 void cq_messages_destroy(struct cq_messages *messages) {
-    if (!messages->group)
+    cq_wire_destroy(messages->wire);
+    if (!messages->group || messages->wire)
         return;
     cq_shared_unmap(messages->memory, memory_bytes(messages));
     cq_close(&messages->fd);
@@ -132,9 +133,9 @@ static void blame_the_absent(struct cq_messages *messages, struct absence absenc
             cq_raise_gone(group, cq_lowest_rank(left), "recv");
     }
     const uint64_t now = cq_now();
-    const bool is_patient = !messages->deserted_since || now - messages->deserted_since < DESERTION_GRACE;
+    const bool is_patient = !messages->deserted_since || now - messages->deserted_since < CQ_DESERTION_GRACE;
     bool is_deserted = false;
-    for (const struct cq_node *node = messages->posted.first; node; node = node->next) {
+    for (const struct cq_node *node = messages->matching.posted.first; node; node = node->next) {
         const struct cq_transfer *receive = (const struct cq_transfer *)node;
         const int deserter = find_deserter(group, absence, receive->peer, is_patient && !receive->is_awaited);
         if (deserter != CQ_NOBODY)
@@ -282,15 +283,21 @@ CQ_INLINE cliq_status await_transfer(struct cq_messages *messages, struct cq_tra
 }
 
 bool cq_transfer_await(struct cq_messages *messages, struct cq_transfer *transfer, uint64_t span) {
+    if (messages->wire)
+        return cq_wire_await(messages->wire, transfer, span);
     pthread_mutex_lock(&messages->lock);
     return await_transfer(messages, transfer, span) != CLIQ_PENDING;
 }
 
 void cq_transfer_cancel(struct cq_messages *messages, struct cq_transfer *transfer) {
+    if (messages->wire) {
+        cq_wire_cancel(messages->wire, transfer);
+        return;
+    }
     pthread_mutex_lock(&messages->lock);
     if (transfer->status == CLIQ_PENDING) {
         cq_protocol_cancel(messages, transfer);
-        if (!messages->posted.first)
+        if (!messages->matching.posted.first)
             messages->deserted_since = 0;
         cq_bell_ring(own_bell(messages));
     }
@@ -340,9 +347,8 @@ CQ_INLINE cliq_status check_open(const struct cq_messages *messages) {
 CQ_INLINE cliq_status admit(struct cq_messages *messages, struct cq_transfer *transfer,
                             const cliq_message *claimed) {
     CQ_TRY(check_open(messages));
-    if (claimed && !cq_protocol_is_claimed(messages, claimed))
-        return CQ_FAIL(CLIQ_ERR_ARGUMENT,
-                       "message was not set aside on this communicator, or has been received");
+    if (claimed)
+        CQ_TRY(cq_matching_check_claim(&messages->matching, claimed));
     if (transfer->on_done && !messages->has_courier) {
         CQ_TRY(cq_thread_start("cliq-courier", run_courier, messages, &messages->courier));
         messages->has_courier = true;
@@ -370,22 +376,22 @@ CQ_INLINE cliq_status start(struct cq_messages *messages, struct cq_transfer *tr
             cq_bell_ring(own_bell(messages));
         return status;
     }
-    if (CQ_UNLIKELY((status = await_transfer(messages, transfer, CQ_NEVER)) != CLIQ_OK)) {
-        char explanation[CQ_MESSAGE_MAX];
-        cq_transfer_explain(messages, transfer, explanation);
-        cq_error_set("%s", explanation);
-    }
-    return status;
+    return CQ_LIKELY(await_transfer(messages, transfer, CQ_NEVER) == CLIQ_OK)
+               ? CLIQ_OK
+               : cq_transfer_outcome(messages->group, messages->is_closed, transfer);
 }
 
 cliq_status cq_send(struct cq_messages *messages, struct cq_transfer *transfer) {
+    if (messages->wire)
+        return cq_wire_send(messages->wire, transfer);
     if (CQ_UNLIKELY(transfer->peer != messages->group->rank && cq_is_gone(messages->group, transfer->peer)))
         return cq_raise_gone(messages->group, transfer->peer, "send");
     return start(messages, transfer, true, NULL);
 }
 
 cliq_status cq_receive(struct cq_messages *messages, struct cq_transfer *transfer, cliq_message *claimed) {
-    return start(messages, transfer, false, claimed);
+    return messages->wire ? cq_wire_receive(messages->wire, transfer, claimed)
+                          : start(messages, transfer, false, claimed);
 }
 
 /* ---- Probing ---- */
@@ -402,7 +408,8 @@ static cliq_status check_probe(struct vigil *vigil, struct absence absence) {
     const struct probe *probe = (struct probe *)vigil;
     struct cq_group *group = vigil->messages->group;
     CQ_TRY(check_open(vigil->messages));
-    cliq_message *message = cq_protocol_find(vigil->messages, probe->from, probe->tag, probe->claimed);
+    cliq_message *message =
+        cq_matching_find(&vigil->messages->matching, probe->from, probe->tag, probe->claimed);
     if (!message) {
         const int deserter = find_deserter(group, absence, probe->from, probe->is_patient);
         return deserter == CQ_NOBODY ? CLIQ_PENDING : cq_raise_gone(group, deserter, "probe");
@@ -416,6 +423,8 @@ static cliq_status check_probe(struct vigil *vigil, struct absence absence) {
 
 cliq_status cq_probe(struct cq_messages *messages, int from, int tag, uint64_t span, cliq_envelope *envelope,
                      cliq_message **claimed) {
+    if (messages->wire)
+        return cq_wire_probe(messages->wire, from, tag, span, envelope, claimed);
     struct probe probe = {{messages, NULL, check_probe}, from, tag, span != CQ_NEVER, envelope, claimed};
     pthread_mutex_lock(&messages->lock);
     const cliq_status status = check_probe(&probe.vigil, (struct absence){0, 0});

@@ -10,46 +10,9 @@
 #pragma once
 
 #include "boot/mailbox.h"
+#include "link/matching.h"
 #include "link/ring.h"
 #include "reduce/kernel.h"
-
-/* What list entries start with. */
-struct cq_node {
-    struct cq_node *next;
-};
-
-struct cq_list {
-    struct cq_node *first, *last;
-};
-
-/* A send or a receive. The caller fills the first group of fields, and zeroes the rest. */
-struct cq_transfer {
-    struct cq_node node;
-    char *data;
-    size_t bytes; /* to send, or the capacity */
-    int peer;
-    int tag;
-    cliq_envelope *envelope_out;
-    /* Makes it a background transfer. Called under the lock, with the explanation of an error. */
-    void (*on_done)(struct cq_transfer *transfer, cliq_status status, const char *explanation);
-
-    cliq_status status; /* CLIQ_PENDING until it is done */
-    cliq_envelope envelope;
-    size_t moved;
-    uint32_t id;
-    uint8_t next_kind; /* of cell that it will write */
-    bool is_awaited;
-};
-
-/* A message that no receive has taken. */
-struct cliq_message {
-    struct cq_node node;
-    cliq_envelope envelope;
-    bool is_offer;
-    uint32_t id;
-    size_t arrived;
-    char data[];
-};
 
 struct cq_channel {
     struct cq_ring out, in;
@@ -69,12 +32,13 @@ struct cq_channel {
 
 struct cq_messages {
     struct cq_group *group;
+    struct cq_wire *wire; /* on several hosts, this carries the messages, and the rest is unused */
     pthread_mutex_t lock;
     struct cq_channel *channels;
     cq_ranks connected; /* to which this rank has a ring */
     cq_ranks writing;   /* channels with something to write */
     int last_read;      /* the channel, so that each gets its turn */
-    struct cq_list posted, unexpected, claimed;
+    struct cq_matching matching;
     uint64_t deserted_since;
     bool is_closed;
 

@@ -1,6 +1,5 @@
 #include "link/protocol.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/shared.h"
@@ -15,64 +14,11 @@ enum kind {
     MORE,   /* continues a WHOLE or a BODY */
 };
 
-/* What a waiting message costs the receiver beyond its data. */
-#define OVERHEAD_BYTES 128
-
-/* ---- Lists ---- */
-
-CQ_INLINE void append(struct cq_list *list, void *entry) {
-    struct cq_node *node = entry;
-    node->next = NULL;
-    *(list->first ? &list->last->next : &list->first) = node;
-    list->last = node;
-}
-
-/* Takes the entry after `previous`, or the first if that is NULL. */
-CQ_INLINE void *take_after(struct cq_list *list, struct cq_node *previous) {
-    struct cq_node **link = previous ? &previous->next : &list->first;
-    struct cq_node *node = *link;
-    if (node && !(*link = node->next))
-        list->last = previous;
-    return node;
-}
-
-CQ_INLINE void *take_first(struct cq_list *list) {
-    return take_after(list, NULL);
-}
-
-static bool take_entry(struct cq_list *list, const void *entry) {
-    for (struct cq_node *previous = NULL, *node = list->first; node; previous = node, node = node->next) {
-        if (node == entry)
-            return take_after(list, previous);
-    }
-    return false;
-}
-
 /* ---- Ending ---- */
 
-void cq_transfer_explain(const struct cq_messages *messages, const struct cq_transfer *transfer,
-                         char text[CQ_MESSAGE_MAX]) {
-    const cliq_fault *fault = cq_fault(messages->group);
-    if (transfer->status == CLIQ_ERR_TRUNCATED)
-        snprintf(text, CQ_MESSAGE_MAX,
-                 "the message from rank %d with tag %d has %zu bytes, but capacity is %zu; probe for its "
-                 "size first",
-                 transfer->envelope.source, transfer->envelope.tag, transfer->envelope.bytes,
-                 transfer->bytes);
-    else if (transfer->status == CLIQ_ERR_CANCELLED || !fault)
-        snprintf(text, CQ_MESSAGE_MAX,
-                 messages->is_closed ? "the communicator was freed first" : "it was cancelled");
-    else
-        memcpy(text, fault->message, CQ_MESSAGE_MAX);
-}
-
 static void report_done(struct cq_messages *messages, struct cq_transfer *transfer) {
-    char explanation[CQ_MESSAGE_MAX];
-    explanation[0] = '\0';
-    if (transfer->status != CLIQ_OK)
-        cq_transfer_explain(messages, transfer, explanation);
     messages->in_background--;
-    transfer->on_done(transfer, transfer->status, explanation);
+    cq_transfer_report(messages->group, messages->is_closed, transfer);
 }
 
 CQ_INLINE void finish(struct cq_messages *messages, struct cq_transfer *transfer, cliq_status status) {
@@ -88,7 +34,7 @@ CQ_INLINE void finish_receive(struct cq_messages *messages, struct cq_transfer *
 }
 
 static void fail_list(struct cq_messages *messages, struct cq_list *list, cliq_status status) {
-    for (struct cq_transfer *transfer; (transfer = take_first(list));)
+    for (struct cq_transfer *transfer; (transfer = cq_take_first(list));)
         finish(messages, transfer, status);
 }
 
@@ -104,16 +50,13 @@ void cq_protocol_fail_all(struct cq_messages *messages, cliq_status status) {
         channel->filling = NULL;
         channel->storing = NULL;
     }
-    fail_list(messages, &messages->posted, status);
-    while (messages->unexpected.first)
-        free(take_first(&messages->unexpected));
-    while (messages->claimed.first)
-        free(take_first(&messages->claimed));
+    fail_list(messages, &messages->matching.posted, status);
+    cq_matching_drop_messages(&messages->matching);
     messages->writing = 0;
 }
 
 void cq_protocol_cancel(struct cq_messages *messages, struct cq_transfer *transfer) {
-    if (take_entry(&messages->posted, transfer))
+    if (cq_take_entry(&messages->matching.posted, transfer))
         finish(messages, transfer, CLIQ_ERR_CANCELLED);
 }
 
@@ -140,7 +83,7 @@ static bool connect_ring(struct cq_messages *messages, int rank) {
 }
 
 CQ_INLINE bool take_credit(const struct cq_messages *messages, struct cq_channel *channel, size_t bytes) {
-    const uint64_t needed = channel->credit_used + bytes + OVERHEAD_BYTES;
+    const uint64_t needed = channel->credit_used + bytes + CQ_MESSAGE_OVERHEAD;
     if (bytes > messages->eager_most)
         return false;
     if (needed - channel->credit_seen > messages->credit)
@@ -167,9 +110,9 @@ CQ_INLINE size_t write_send(struct cq_messages *messages, struct cq_channel *cha
 
     send->moved += length;
     if (send->next_kind == OFFER)
-        append(&channel->offered, take_first(&channel->to_write));
+        cq_append(&channel->offered, cq_take_first(&channel->to_write));
     else if (send->moved == send->bytes)
-        finish(messages, take_first(&channel->to_write), CLIQ_OK);
+        finish(messages, cq_take_first(&channel->to_write), CLIQ_OK);
     else
         send->next_kind = MORE;
     return length + CQ_LINE;
@@ -180,7 +123,7 @@ static size_t write_accept(struct cq_channel *channel) {
     if (!cq_ring_write(&channel->out, (struct cq_label){.kind = ACCEPT, .id = receive->id},
                        cq_min(receive->bytes, receive->envelope.bytes), NULL, &(size_t){0}))
         return 0;
-    append(&channel->accepted, take_first(&channel->to_accept));
+    cq_append(&channel->accepted, cq_take_first(&channel->to_accept));
     return CQ_LINE;
 }
 
@@ -205,49 +148,11 @@ CQ_INLINE bool write_channel(struct cq_messages *messages, int rank) {
 }
 
 void cq_protocol_send(struct cq_messages *messages, struct cq_transfer *transfer) {
-    append(&messages->channels[transfer->peer].to_write, transfer);
+    cq_append(&messages->channels[transfer->peer].to_write, transfer);
     write_channel(messages, transfer->peer);
 }
 
 /* ---- Matching ---- */
-
-CQ_INLINE bool matches(int from, int tag, const cliq_envelope *envelope) {
-    return (from == envelope->source || from == CLIQ_ANY_SOURCE) &&
-           (tag == envelope->tag || tag == CLIQ_ANY_TAG);
-}
-
-CQ_INLINE struct cq_transfer *take_posted(struct cq_messages *messages, const cliq_envelope *envelope) {
-    for (struct cq_node *previous = NULL, *node = messages->posted.first; node;
-         previous = node, node = node->next) {
-        const struct cq_transfer *receive = (struct cq_transfer *)node;
-        if (matches(receive->peer, receive->tag, envelope))
-            return take_after(&messages->posted, previous);
-    }
-    return NULL;
-}
-
-CQ_INLINE cliq_message *find_unexpected(struct cq_messages *messages, int from, int tag, bool take) {
-    struct cq_list *list = &messages->unexpected;
-    for (struct cq_node *previous = NULL, *node = list->first; node; previous = node, node = node->next) {
-        if (matches(from, tag, &((cliq_message *)node)->envelope))
-            return take ? take_after(list, previous) : (cliq_message *)node;
-    }
-    return NULL;
-}
-
-cliq_message *cq_protocol_find(struct cq_messages *messages, int from, int tag, bool claim) {
-    cliq_message *message = find_unexpected(messages, from, tag, claim);
-    if (message && claim)
-        append(&messages->claimed, message);
-    return message;
-}
-
-bool cq_protocol_is_claimed(const struct cq_messages *messages, const cliq_message *message) {
-    const struct cq_node *node = messages->claimed.first;
-    while (node && (const void *)node != message)
-        node = node->next;
-    return node;
-}
 
 /* Pairs a receive with a message, or with an offer whose number is `*offer_id`. */
 CQ_INLINE void pair(struct cq_messages *messages, struct cq_transfer *receive, const cliq_envelope *envelope,
@@ -256,13 +161,13 @@ CQ_INLINE void pair(struct cq_messages *messages, struct cq_transfer *receive, c
     receive->envelope = *envelope;
     if (offer_id) {
         receive->id = *offer_id;
-        append(&channel->to_accept, receive);
+        cq_append(&channel->to_accept, receive);
         write_channel(messages, envelope->source);
         return;
     }
     _Atomic uint64_t *credit = &channel->in.read->credit;
     atomic_store_explicit(
-        credit, atomic_load_explicit(credit, memory_order_relaxed) + envelope->bytes + OVERHEAD_BYTES,
+        credit, atomic_load_explicit(credit, memory_order_relaxed) + envelope->bytes + CQ_MESSAGE_OVERHEAD,
         memory_order_relaxed);
 }
 
@@ -278,13 +183,13 @@ CQ_INLINE void fill(const struct cq_messages *messages, struct cq_transfer *rece
 
 void cq_protocol_receive(struct cq_messages *messages, struct cq_transfer *transfer, cliq_message *claimed) {
     cliq_message *message =
-        claimed ? claimed : find_unexpected(messages, transfer->peer, transfer->tag, true);
+        claimed ? claimed : cq_find_unexpected(&messages->matching, transfer->peer, transfer->tag, true);
     if (!message) {
-        append(&messages->posted, transfer);
+        cq_append(&messages->matching.posted, transfer);
         return;
     }
     if (claimed)
-        take_entry(&messages->claimed, claimed);
+        cq_take_entry(&messages->matching.claimed, claimed);
     struct cq_channel *channel = &messages->channels[message->envelope.source];
     pair(messages, transfer, &message->envelope, message->is_offer ? &message->id : NULL);
     fill(messages, transfer, message->data, message->arrived);
@@ -303,13 +208,13 @@ CQ_INLINE bool read_head(struct cq_messages *messages, int rank, const struct cq
     struct cq_channel *channel = &messages->channels[rank];
     const cliq_envelope envelope = {rank, cell->label.tag, cell->bytes};
     const bool is_offer = cell->label.kind == OFFER;
-    struct cq_transfer *receive = take_posted(messages, &envelope);
+    struct cq_transfer *receive = cq_take_posted(&messages->matching, &envelope);
     cliq_message *message = NULL;
     if (receive) {
         pair(messages, receive, &envelope, is_offer ? &cell->label.id : NULL);
     } else if ((message = malloc(sizeof *message + (is_offer ? 0 : envelope.bytes)))) {
         *message = (cliq_message){.envelope = envelope, .is_offer = is_offer, .id = cell->label.id};
-        append(&messages->unexpected, message);
+        cq_append(&messages->matching.unexpected, message);
     } else {
         raise_local_failure(messages, cq_fail_memory("a message"));
         return false;
@@ -349,7 +254,7 @@ static void read_accept(struct cq_messages *messages, int rank, const struct cq_
             continue;
         send->bytes = cq_min(send->bytes, cell->bytes);
         send->next_kind = BODY;
-        append(&channel->to_write, take_after(&channel->offered, previous));
+        cq_append(&channel->to_write, cq_take_after(&channel->offered, previous));
         messages->writing |= cq_rank_bit(rank);
         return;
     }
@@ -363,7 +268,7 @@ CQ_INLINE bool read_channel(struct cq_messages *messages, int rank, const struct
         if ((kind == WHOLE || kind == OFFER) && !read_head(messages, rank, cell))
             break;
         if (kind == BODY) {
-            channel->filling = take_first(&channel->accepted);
+            channel->filling = cq_take_first(&channel->accepted);
             channel->still_to_come = cell->bytes;
         }
         if (kind == ACCEPT)

@@ -10,15 +10,7 @@ void cq_protocol_receive(struct cq_messages *messages, struct cq_transfer *trans
  * whether anything moved. */
 bool cq_protocol_move(struct cq_messages *messages, const struct cq_transfer *goal);
 
-/* The first waiting message that matches; moved to the claimed ones if `claim`. */
-cliq_message *cq_protocol_find(struct cq_messages *messages, int from, int tag, bool claim);
-bool cq_protocol_is_claimed(const struct cq_messages *messages, const cliq_message *message);
-
 /* Ends a receive that has not met its message. */
 void cq_protocol_cancel(struct cq_messages *messages, struct cq_transfer *transfer);
 /* Ends every transfer, and drops every message. */
 void cq_protocol_fail_all(struct cq_messages *messages, cliq_status status);
-
-/* Why a transfer ended with an error. */
-void cq_transfer_explain(const struct cq_messages *messages, const struct cq_transfer *transfer,
-                         char text[CQ_MESSAGE_MAX]);

@@ -4,6 +4,7 @@
 
 #include "reduce/kernel.h"
 #include "reduce/norm.h"
+#include "reduce/reduce.h"
 
 union element {
     int8_t i8;
@@ -235,6 +236,42 @@ CQ_INLINE void normalize(cliq_type type, void *sum, void *residual, const void *
 }
 
 CQ_EACH_NORMALIZED(CQ_DEFINE_NORMALIZE)
+
+/* ---- Steps of a reduction that is spread over hosts ---- */
+
+void cq_widen(cliq_type type, const void *from, float *to, size_t count) {
+    for (size_t at = 0; at < count; at++)
+        to[at] = load_float(type, from, at);
+}
+
+void cq_narrow(cliq_type type, const float *from, void *to, size_t count) {
+    for (size_t at = 0; at < count; at++)
+        store_float(type, to, at, from[at]);
+}
+
+CQ_INLINE void divide(cliq_type type, char *sums, size_t count, int divisor) {
+    for (size_t at = 0; at < count; at++) {
+        union element sum = load(type, sums, at);
+        if (type == CLIQ_F64)
+            sum.f64 /= divisor; /* a NaN is canonical already, and stays so */
+        else if (cq_is_float(type))
+            sum = narrow_float(type, load_float(type, sums, at) / (float)divisor);
+        else if (is_signed(type))
+            sum.u64 = (uint64_t)((int64_t)widen_integer(type, sum) / divisor);
+        else
+            sum.u64 = widen_integer(type, sum) / (uint64_t)divisor;
+        memcpy(sums + at * cq_types[type].size, &sum, cq_types[type].size);
+    }
+}
+
+void cq_divide(cliq_type type, void *sums, size_t count, int divisor) {
+    if (type == CLIQ_F32) /* with a constant type, the loops that matter are quick */
+        divide(CLIQ_F32, sums, count, divisor);
+    else if (type == CLIQ_BF16)
+        divide(CLIQ_BF16, sums, count, divisor);
+    else
+        divide(type, sums, count, divisor);
+}
 
 static void copy(void *to, const void *from, size_t bytes) {
     memcpy(to, from, bytes);

@@ -12,6 +12,12 @@ static inline cq_reduce_fn *cq_reducer(const struct cq_instruction_set *set, cli
     return reduce ? reduce : cq_portable.reduce[type][op];
 }
 
+/* Between a float narrower than 32 bits and f32, as reductions convert. */
+void cq_widen(cliq_type type, const void *from, float *to, size_t count);
+void cq_narrow(cliq_type type, const float *from, void *to, size_t count);
+/* The division that ends an average. */
+void cq_divide(cliq_type type, void *sums, size_t count, int divisor);
+
 /* Reductions need IEEE arithmetic: round to nearest, subnormals kept, no traps. The caller's thread may have
  * chosen otherwise (-ffast-math does), so its mode is set aside meanwhile. */
 #if defined(__x86_64__)

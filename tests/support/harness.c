@@ -109,3 +109,7 @@ size_t mapped_bytes(const char *word) {
     fclose(maps);
     return total;
 }
+
+bool uses_network(void) {
+    return getenv("TEST_HOSTS") || getenv("CLIQ_LINKS");
+}

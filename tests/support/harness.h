@@ -47,6 +47,9 @@ void *allocate(size_t bytes);
 /* Zeroed memory that processes forked afterwards share. */
 void *allocate_shared(size_t bytes);
 
+/* Whether the suite's ranks talk over a network, which adds in an order of its own. */
+bool uses_network(void);
+
 double seconds_now(void);
 double processor_seconds(void);
 void sleep_for(double seconds);

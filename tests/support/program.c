@@ -42,7 +42,7 @@ static uint64_t stir(uint64_t seed, int a, int b) {
 
 static struct draw draw_step(uint64_t *state, int size, const struct program *program) {
     struct draw draw = {(enum collective)random_below(state, COLLECTIVES), .size = size,
-                        .is_tame = program->twin};
+                        .is_tame = program->twin || uses_network()};
     random_reduction(state, UINT32_MAX, &draw.type, &draw.op);
     if (draw.collective == BROADCAST_ALLOC)
         draw.type = CLIQ_BYTE;
@@ -96,6 +96,8 @@ static void lay_out(const struct draw *draw, int rank, bool is_in, struct layout
 }
 
 static double factor_of(const struct draw *draw, int rank) {
+    if (uses_network())
+        return (double)(stir(draw->seed, rank, 99) % 3) - 1;
     return ((double)(stir(draw->seed, rank, 99) % 9) - 3) / (is_float(draw->type) ? 3 : 1);
 }
 

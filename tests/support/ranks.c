@@ -1,6 +1,8 @@
 #include "support/ranks.h"
 
+#include <fcntl.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,10 +23,28 @@ const char *rank_text(int rank) {
     return text;
 }
 
+int host_of(int rank, int size) {
+    const char *layout = getenv("TEST_HOSTS");
+    if (!layout)
+        return 0;
+    return strstr(layout, "halves")       ? 2 * rank / size
+           : strstr(layout, "last-apart") ? rank == size - 1
+                                          : rank % 3;
+}
+
+void move_to_host(int host) {
+    char path[32];
+    snprintf(path, sizeof path, "/run/netns/host%d", host);
+    const int network = open(path, O_RDONLY | O_CLOEXEC);
+    CHECK(network >= 0 && setns(network, CLONE_NEWNET) == 0 && close(network) == 0);
+}
+
 static void *be_rank(void *argument) {
     struct seat *seat = argument;
     struct rank *rank = &seat->rank;
     const cliq_options options = {sizeof options, .timeout = seat->job->timeout};
+    if (getenv("TEST_HOSTS"))
+        move_to_host(host_of(rank->rank, rank->size));
     if (seat->job->before)
         seat->job->before(rank);
     if (!seat->job->by_hand)
@@ -47,7 +67,7 @@ static void run_processes(const struct job *job, struct seat *seats) {
     for (uint64_t are_victims = 0; are_victims <= 1; are_victims++) {
         for (int rank = 0; rank < job->size; rank++) {
             int status;
-            if ((job->victims >> rank & 1) != are_victims)
+            if ((rank < 64 && job->victims >> rank & 1) != are_victims)
                 continue;
             if (are_victims)
                 kill(seats[rank].pid, SIGKILL);
@@ -59,9 +79,10 @@ static void run_processes(const struct job *job, struct seat *seats) {
 }
 
 void run_job(struct job job) {
-    struct seat seats[CLIQ_MAX_HOST_RANKS];
+    struct seat seats[2 * CLIQ_MAX_HOST_RANKS];
     cliq_id id;
-    OK(cliq_id_create(NULL, &id));
+    OK(cliq_id_create(
+        &(cliq_options){sizeof(cliq_options), .flags = getenv("TEST_HOSTS") ? CLIQ_ACROSS_HOSTS : 0}, &id));
     for (int rank = 0; rank < job.size; rank++)
         seats[rank] = (struct seat){&job, {rank, job.size, id, NULL, job.data}};
     if (!job.threads) {

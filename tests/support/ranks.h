@@ -27,5 +27,10 @@ struct job {
 void run_job(struct job job);
 #define RUN(...) run_job((struct job){__VA_ARGS__})
 
+/* Under tests/on-hosts, which host a job's rank is put on; else 0. */
+int host_of(int rank, int size);
+/* Moves the calling thread to one of those hosts. */
+void move_to_host(int host);
+
 /* "rank 3", in a buffer that lasts until the thread's next call. */
 const char *rank_text(int rank);

@@ -17,7 +17,8 @@ struct arena {
     struct pattern of_rank[CQ_MAX_RANKS], result;
     size_t counts[CQ_MAX_RANKS];
     char *in[CONTENDERS], *out[CONTENDERS];
-    _Atomic uint64_t *ball; /* a cache line that ranks 0 and 1 pass to and fro */
+    _Atomic uint64_t
+        *ball; /* a cache line that ranks 0 and 1 pass to and fro; NULL unless two share memory */
     uint64_t passes;
     size_t phase;
 };
@@ -29,7 +30,7 @@ static double crossing_ns(struct arena *arena) {
     cliq_comm *comm = arena->bench->comm;
     const int rank = cliq_rank(comm);
     uint64_t start = 0;
-    if (rank > 1 || cliq_size(comm) != 2)
+    if (!arena->ball)
         return 0;
     for (int pass = 0; pass < WARM_PASSES + PASSES; pass++, arena->passes++) {
         if (pass == WARM_PASSES)
@@ -178,7 +179,7 @@ void bench_host(const struct bench *bench) {
     must(cliq_win_create(bench->comm, sizeof(uint64_t), CLIQ_HOST, NULL, &court));
     struct arena *arena = allocate(sizeof *arena);
     arena->bench = bench;
-    arena->ball = cliq_win_ptr(court, 0);
+    arena->ball = ranks == 2 && cliq_win_ptr(court, 1 - rank) ? cliq_win_ptr(court, 0) : NULL;
     for (int other = 0; other < ranks; other++)
         pattern_of_rank(&arena->of_rank[other], bench->type, bench->op, other);
     pattern_of_result(&arena->result, bench->type, bench->op, ranks);

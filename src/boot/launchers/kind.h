@@ -31,11 +31,16 @@ bool cq_came_through_slurm(const struct cq_origin *origin);
 int cq_variable_number(const char *variable);
 cliq_status cq_seat_from_variables(struct cq_seat *seat, const char *launcher, const char *rank,
                                    const char *size);
-cliq_status cq_fail_several_hosts(const char *launcher, const char *remedy);
+/* For rank 0 of a launcher that can pass on a secret: makes the id, and the text to pass on. */
+cliq_status cq_seat_invite(bool spans_hosts, struct cq_seat *seat, struct cq_id_text *invitation);
 
 /* For launchers that cannot share a secret: an id that follows from the user and from the variables, a list
  * that ends in NULL. Only the check of the peer's user then keeps strangers out. */
 void cq_id_from_variables(const char *const *variables, struct cq_id *id);
+/* Likewise on several hosts, where the token comes from CLIQ_TOKEN. One rank of `first_host` keeps the desk,
+ * on a port that follows from the variables. */
+cliq_status cq_seat_at_host(const char *launcher, const char *const *variables, const char *first_host,
+                            bool keeps_desk, struct cq_seat *seat);
 
 /* The outcome of an exchange with a launcher that a process can make only once. Ids can be used again. */
 struct cq_kept_seat {

@@ -153,19 +153,21 @@ static cliq_status open_session(struct talk *talk) {
 }
 
 static cliq_status share_id(struct talk *talk, struct cq_seat *seat) {
-    char request[sizeof(struct line) + 128];
+    char request[sizeof(struct line) + sizeof(struct cq_id_text) + 128];
     CQ_TRY(ask(talk, "cmd=get_my_kvsname\n", "my_kvsname"));
     const struct line store = field(talk, "kvsname");
     if (seat->rank == 0) {
-        CQ_TRY(cq_id_random(&seat->id));
+        const int local_size = cq_variable_number("MPI_LOCALNRANKS");
+        struct cq_id_text invitation;
+        CQ_TRY(cq_seat_invite(local_size > 0 && local_size < seat->size, seat, &invitation));
         snprintf(request, sizeof request, "cmd=put kvsname=%s key=cliq-id value=%s\n", store.text,
-                 cq_id_to_text(&seat->id).text);
+                 invitation.text);
         CQ_TRY(ask(talk, request, "put_result"));
     }
     CQ_TRY(ask(talk, "cmd=barrier_in\n", "barrier_out"));
     snprintf(request, sizeof request, "cmd=get kvsname=%s key=cliq-id\n", store.text);
     CQ_TRY(ask(talk, request, "get_result"));
-    if (!cq_id_from_text(field(talk, "value").text, &seat->id))
+    if (!cq_invitation_from_text(field(talk, "value").text, &seat->id, &seat->venue))
         return CQ_FAIL(CLIQ_ERR_MISMATCH, "mpirun (PMI) holds no valid id; all ranks need the same cliq");
     return CLIQ_OK;
 }
@@ -173,9 +175,6 @@ static cliq_status share_id(struct talk *talk, struct cq_seat *seat) {
 static cliq_status exchange(struct cq_seat *seat) {
     struct talk talk;
     CQ_TRY(cq_seat_from_variables(seat, "mpirun", "PMI_RANK", "PMI_SIZE"));
-    const int local_size = cq_variable_number("MPI_LOCALNRANKS");
-    if (local_size > 0 && local_size < seat->size)
-        return cq_fail_several_hosts("mpirun (PMI)", "give it one host");
     CQ_TRY(begin_talk(&talk, seat->timeout));
     CQ_TRY(open_session(&talk));
     const cliq_status status = share_id(&talk, seat);

@@ -152,11 +152,11 @@ static bool applies(const struct cq_origin *marker) {
     return !cq_came_through_slurm(marker) || (job && strcmp(job, step.text) == 0);
 }
 
-static cliq_status share_id(struct cq_seat *seat) {
+static cliq_status share_id(bool spans_hosts, struct cq_seat *seat) {
     static const struct cq_pmix_info collect = {"pmix.collect", 0, {CQ_PMIX_BOOL, {.flag = true}}};
     if (seat->rank == 0) {
-        CQ_TRY(cq_id_random(&seat->id));
-        struct cq_id_text id = cq_id_to_text(&seat->id);
+        struct cq_id_text id;
+        CQ_TRY(cq_seat_invite(spans_hosts, seat, &id));
         struct cq_pmix_value value = {CQ_PMIX_STRING, {.string = id.text}};
         CQ_TRY(check(pmix.Put(CQ_PMIX_GLOBAL, id_key, &value), "Put"));
     }
@@ -167,7 +167,8 @@ static cliq_status share_id(struct cq_seat *seat) {
 
     struct cq_pmix_value value;
     CQ_TRY(get(0, id_key, CQ_PMIX_STRING, &value));
-    const bool is_valid = value.data.string && cq_id_from_text(value.data.string, &seat->id);
+    const bool is_valid =
+        value.data.string && cq_invitation_from_text(value.data.string, &seat->id, &seat->venue);
     free(value.data.string);
     if (!is_valid)
         return CQ_FAIL(CLIQ_ERR_MISMATCH,
@@ -183,11 +184,9 @@ static cliq_status join(struct errand *errand) {
     if (self.rank >= size.data.uint32 || size.data.uint32 > INT32_MAX)
         return CQ_FAIL(CLIQ_ERR_SYSTEM, "PMIx gave rank %u of %u; use `cliq run`", self.rank,
                        size.data.uint32);
-    if (local_size.data.uint32 < size.data.uint32)
-        return cq_fail_several_hosts("the launcher (PMIx)", "give mpirun one host, or srun --nodes 1");
     errand->seat.rank = (int)self.rank;
     errand->seat.size = (int)size.data.uint32;
-    CQ_TRY(share_id(&errand->seat));
+    CQ_TRY(share_id(local_size.data.uint32 < size.data.uint32, &errand->seat));
     return check(pmix.Fence(NULL, 0, NULL, 0),
                  "Fence"); /* a server may drop the data of a rank that has left */
 }

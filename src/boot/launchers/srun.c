@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <signal.h>
 #include <spawn.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -14,12 +16,32 @@ static bool applies(const struct cq_origin *marker) {
     return cq_variable_number("SLURM_STEP_ID") >= 0;
 }
 
+/* Of a list such as "rack[1-2]-node[07,09],spare". */
+static struct cq_phrase first_node(void) {
+    struct cq_phrase name = {""};
+    size_t length = 0;
+    const char *at = getenv("SLURM_STEP_NODELIST");
+    for (bool is_in_range = false; at && *at && length + 1 < sizeof name.text; at++) {
+        if (is_in_range && (*at == '-' || *at == ',') && !(at = strchr(at, ']')))
+            break;
+        if (*at == ',')
+            break;
+        if (*at == '[' || *at == ']')
+            is_in_range = *at == '[';
+        else
+            name.text[length++] = *at;
+    }
+    return name;
+}
+
 static cliq_status find_seat(struct cq_seat *seat) {
     static const char *const identity[] = {"SLURM_CLUSTER_NAME",  "SLURM_JOB_ID",         "SLURM_STEP_ID",
                                            "SLURM_RESTART_COUNT", "SLURM_SRUN_COMM_PORT", NULL};
     CQ_TRY(cq_seat_from_variables(seat, "srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"));
     if (cq_variable_number("SLURM_STEP_NUM_NODES") > 1)
-        return cq_fail_several_hosts("srun", "use --nodes 1");
+        return cq_seat_at_host(
+            "srun", identity, first_node().text,
+            cq_variable_number("SLURM_NODEID") == 0 && cq_variable_number("SLURM_LOCALID") == 0, seat);
     cq_id_from_variables(identity, &seat->id);
     return CLIQ_OK;
 }

@@ -1,6 +1,7 @@
 /* torchrun. Its own store listens on MASTER_PORT, and it has no secret to share. */
 #include <errno.h>
 #include <signal.h>
+#include <stdlib.h>
 
 #include "boot/launchers/kind.h"
 
@@ -14,7 +15,8 @@ static cliq_status find_seat(struct cq_seat *seat) {
                                            "MASTER_PORT", NULL};
     CQ_TRY(cq_seat_from_variables(seat, "torchrun", "RANK", "WORLD_SIZE"));
     if (cq_variable_number("LOCAL_WORLD_SIZE") != seat->size)
-        return cq_fail_several_hosts("torchrun", "use --nnodes 1");
+        return cq_seat_at_host("torchrun", identity, getenv("MASTER_ADDR") ? getenv("MASTER_ADDR") : "",
+                               seat->rank == 0, seat);
     cq_id_from_variables(identity, &seat->id);
     return CLIQ_OK;
 }

@@ -1,0 +1,124 @@
+/* Making a communicator whose ranks may be on several hosts, and the steps that take all of them. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "api/comm.h"
+
+static cliq_status make_spread(const struct cq_seat *seat, struct cq_spread **spread) {
+    if (!(*spread = calloc(1, sizeof **spread)) ||
+        !((*spread)->cards = calloc((size_t)seat->size, sizeof(struct cq_card))))
+        return cq_fail_memory("a communicator");
+    (*spread)->id = seat->id;
+    return CLIQ_OK;
+}
+
+void cq_spread_destroy(struct cq_spread *spread) {
+    if (!spread)
+        return;
+    cq_hosts_destroy(&spread->hosts);
+    cq_port_release(spread->port);
+    free(spread->cards);
+    free(spread);
+}
+
+static bool shares_memory(const struct cq_seat *seat) {
+    return seat->settings.value[CQ_SET_LINKS] & CQ_LINK_SHM;
+}
+
+/* Each host's ranks meet by themselves, under a name of their own. Takes over the spread. */
+static cliq_status join_host(const struct cq_seat *whole, const cliq_options *options,
+                             struct cq_descent descent, cliq_comm **result) {
+    struct cq_spread *spread = descent.spread;
+    const struct cq_rank_map *map = &spread->hosts.map;
+    const cliq_status status =
+        cq_hosts_lay_out(&spread->hosts, spread->cards, whole->rank, whole->size, shares_memory(whole));
+    if (status != CLIQ_OK || map->hosts == 1) {
+        cq_spread_destroy(spread);
+        descent.spread = NULL;
+        return status == CLIQ_OK ? cq_comm_create(whole, options, descent, CLIQ_OK, result) : status;
+    }
+    struct cq_seat seat = *whole;
+    const uint32_t mark = ~(uint32_t)map->neighbours[0];
+    for (size_t i = 0; i < sizeof mark; i++)
+        seat.id.name[sizeof seat.id.name - 1 - i] ^= (unsigned char)(mark >> 8 * i);
+    seat.rank = map->local_rank[whole->rank];
+    seat.size = map->local_size;
+    seat.names = map->neighbours;
+    seat.check_rank = NULL;
+    return cq_comm_create(&seat, options, descent, CLIQ_OK, result);
+}
+
+/* Ranks of one host that may not use shared memory still meet there, to tell each other their ports. */
+static cliq_status swap_cards_on_host(const struct cq_seat *seat, cliq_status own,
+                                      struct cq_endpoint endpoint, struct cq_card *cards) {
+    struct cq_group group;
+    CQ_TRY(cq_group_join(&group, seat, own));
+    cq_call_begin(&group, cq_signature(CQ_SET_UP, 0, 0, 0));
+    const cliq_status status =
+        cq_gather_small(&group, &(struct cq_card){cq_host_key(), endpoint}, sizeof *cards, cards);
+    cq_group_close(&group);
+    return status;
+}
+
+cliq_status cq_comm_create_world(const struct cq_seat *seat, const cliq_options *options, cliq_status own,
+                                 cliq_comm **result) {
+    const bool has_desk = seat->venue.addresses;
+    if (!has_desk && seat->size > CQ_MAX_RANKS)
+        return CQ_FAIL(CLIQ_ERR_LIMIT, "size is %d, but a communicator has at most %d ranks on a host",
+                       seat->size, CQ_MAX_RANKS);
+    if (!has_desk && (seat->size == 1 || shares_memory(seat)))
+        return cq_comm_create(seat, options, (struct cq_descent){0}, own, result);
+
+    struct cq_spread *spread = NULL;
+    struct cq_endpoint endpoint = {has_desk ? cq_any_ip : cq_loopback_ip};
+    if (own == CLIQ_OK && !(seat->settings.value[CQ_SET_LINKS] & CQ_LINK_TCP))
+        own = CQ_FAIL(CLIQ_ERR_UNSUPPORTED,
+                      "these ranks need tcp, which CLIQ_LINKS leaves out; this version has no verbs link");
+    if (own == CLIQ_OK)
+        own = make_spread(seat, &spread);
+    if (own == CLIQ_OK)
+        own = cq_port_open(&seat->id, &endpoint, &spread->port);
+    struct cq_card *cards = own == CLIQ_OK ? spread->cards : NULL;
+    const cliq_status verdict = has_desk ? cq_desk_visit(seat, own, endpoint.port, cards)
+                                         : swap_cards_on_host(seat, own, endpoint, cards);
+    if (verdict == CLIQ_OK && own == CLIQ_OK)
+        return join_host(seat, options, (struct cq_descent){.spread = spread}, result);
+    cq_spread_destroy(spread);
+    return verdict == CLIQ_OK ? own : verdict;
+}
+
+cliq_status cq_comm_create_child(const struct cq_seat *seat, const cliq_options *options,
+                                 struct cq_descent descent, cliq_comm **result) {
+    const struct cq_spread *parents = descent.parent->spread;
+    if (!parents)
+        return cq_comm_create(seat, options, descent, CLIQ_OK, result);
+    const cliq_status status = make_spread(seat, &descent.spread);
+    if (status != CLIQ_OK) {
+        cq_spread_destroy(descent.spread);
+        return status;
+    }
+    for (int rank = 0; rank < seat->size; rank++)
+        descent.spread->cards[rank] = parents->cards[descent.members[rank]];
+    cq_port_retain(descent.spread->port = parents->port);
+    return join_host(seat, options, descent, result);
+}
+
+cliq_status cq_comm_begin(cliq_comm *comm, struct cq_signature call) {
+    cq_call_begin(&comm->group, call);
+    return comm->spread ? cq_hosts_begin(&comm->spread->hosts, call) : CLIQ_OK;
+}
+
+cliq_status cq_comm_share_verdict(cliq_comm *comm, cliq_status verdict) {
+    return comm->spread ? cq_hosts_agree(&comm->spread->hosts, verdict) : verdict;
+}
+
+cliq_status cq_comm_agree(cliq_comm *comm, cliq_status own) {
+    return cq_comm_share_verdict(comm, cq_agree(&comm->group, own));
+}
+
+cliq_status cq_comm_gather(cliq_comm *comm, const void *own, size_t bytes, void *all) {
+    if (!comm->spread)
+        return cq_gather_small(&comm->group, own, bytes, all);
+    memcpy((char *)all + (size_t)comm->rank * bytes, own, bytes);
+    return cq_hosts_gather(&comm->spread->hosts, all, bytes);
+}

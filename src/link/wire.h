@@ -1,0 +1,46 @@
+/* Messages over TCP, for a communicator on several hosts. The program's and the collectives' are matched
+ * apart.
+ *
+ * As in shared memory, a short message goes at once against credit, and a long one is only offered until a
+ * receive accepts it. So a rank can always read on, and news of a fault is never stuck behind data that
+ * nobody wants.
+ *
+ * Two ranks connect when one first needs the other. Ranks also connect in a binary tree, so that each one's
+ * death is seen; that and every fault are passed on over all connections. A rank that leaves says so first.
+ *
+ * One lock guards a rank's side. A thread that waits moves the data itself for a while, and then sleeps and
+ * leaves that to the wire's own thread. */
+#pragma once
+
+#include "boot/desk.h"
+#include "link/matching.h"
+#include "link/port.h"
+
+struct cq_wire;
+
+/* `group` holds this host's ranks, and the communicator's fault. `cards` and `port` must outlive the wire.
+ * Once `*result` is set it must be closed and destroyed, even after an error. */
+cliq_status cq_wire_create(struct cq_group *group, const struct cq_id *id, int rank, int size,
+                           const struct cq_card *cards, struct cq_port *port, struct cq_wire **result);
+/* From now on, a peer that does not know the communicator has left it, and is not still on its way. */
+void cq_wire_end_set_up(struct cq_wire *wire);
+/* Cancels all transfers, and leaves. Waits a few seconds at most for what was sent to reach the peers' hosts.
+ */
+void cq_wire_close(struct cq_wire *wire);
+/* After the keeper has stopped. NULL is accepted. */
+void cq_wire_destroy(struct cq_wire *wire);
+
+/* As their namesakes in link/messages.h. */
+cliq_status cq_wire_send(struct cq_wire *wire, struct cq_transfer *transfer);
+cliq_status cq_wire_receive(struct cq_wire *wire, struct cq_transfer *transfer, cliq_message *claimed);
+bool cq_wire_await(struct cq_wire *wire, struct cq_transfer *transfer, uint64_t span);
+void cq_wire_cancel(struct cq_wire *wire, struct cq_transfer *transfer);
+cliq_status cq_wire_probe(struct cq_wire *wire, int from, int tag, uint64_t span, cliq_envelope *envelope,
+                          cliq_message **claimed);
+
+/* Starts the next collective. Every piece of it carries its number and its signature, which the receiver
+ * checks. */
+cliq_status cq_wire_begin_call(struct cq_wire *wire, struct cq_signature call);
+/* Sends a piece and receives one, at once; either may be NULL. A piece longer than its buffer is no error:
+ * see the receive's envelope. Any error is a fault. */
+cliq_status cq_wire_exchange(struct cq_wire *wire, struct cq_transfer *send, struct cq_transfer *receive);

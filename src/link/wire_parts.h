@@ -1,0 +1,161 @@
+/* What the wire's own files share. Everything here is used under the wire's lock, and waits for nothing. */
+#pragma once
+
+#include "boot/keeper.h"
+#include "link/wire.h"
+
+enum cq_frame_kind {
+    CQ_WHOLE = 1,   /* a message */
+    CQ_OFFER,       /* announces one */
+    CQ_ACCEPT,      /* asks for `bytes` of that */
+    CQ_BODY,        /* the next piece of those */
+    CQ_CREDIT_NOTE, /* only the credit, which every frame carries */
+    CQ_STILL_IN,    /* the sender has long been waiting in this call */
+    CQ_FAULT_NOTE,  /* a cliq_fault */
+    CQ_CRASH_NOTE,  /* rank `tag` has crashed */
+    CQ_FAREWELL,    /* `tag` is 1 if it freed the communicator, and 0 if it exited */
+};
+
+/* Followed by `length` bytes. Hosts are taken to be little-endian, as all that cliq runs on are. */
+struct cq_frame {
+    uint8_t kind;
+    uint8_t is_of_call; /* then `tag` is the collective's number */
+    uint16_t unused;
+    uint32_t length;
+    int32_t tag;
+    uint32_t id;
+    uint64_t bytes;
+    uint64_t credit; /* all that the sender has given back so far */
+    struct cq_signature call;
+};
+
+enum { CQ_LONGEST_FRAME = 512 << 10, CQ_CALLS_REMEMBERED = 16 };
+
+struct cq_outgoing {
+    struct cq_node node;
+    struct cq_frame frame;
+    const char *data;
+    size_t written;           /* of the frame and its data */
+    struct cq_transfer *send; /* whose data it is, or NULL */
+    char kept[];              /* data of its own */
+};
+
+enum cq_line_state {
+    CQ_NO_LINE,
+    CQ_REDIALLING, /* at `redial_at` */
+    CQ_DIALLING,
+    CQ_ASKING,
+    CQ_EXPECTING, /* calls have crossed, and the peer's stands */
+    CQ_OPEN,
+    CQ_ENDED,
+};
+
+enum cq_presence { CQ_PRESENT, CQ_EXITED, CQ_LEFT, CQ_CRASHED };
+
+struct cq_peer {
+    int rank;
+    struct cq_peer *next; /* of those that this rank has dealt with */
+    enum cq_line_state state;
+    enum cq_presence farewell; /* what it has said; it counts once the line has ended */
+    int fd;
+    uint32_t watched_events;
+    uint64_t redial_at;
+
+    struct cq_list outgoing;
+    bool is_writing, cannot_write;
+    struct cq_list offered, accepted; /* sends, and receives, whose bodies are still to go */
+    uint32_t next_id;
+    uint64_t blocked_since;                /* 0 unless sends have been waiting since then */
+    uint64_t credit_used, credit_returned; /* of sends to it */
+    uint64_t credit_earned, credit_told;   /* of its sends */
+
+    /* The frame that is coming in. Its data goes to `target` while there is room, and is dropped after that.
+     */
+    struct cq_frame frame;
+    size_t frame_heard, still_to_come, room;
+    char *target;
+    struct cq_transfer *filling;
+    cliq_message *storing;
+};
+
+struct cq_wire {
+    struct cq_group *group;
+    struct cq_id id;
+    int rank, size;
+    const struct cq_card *cards;
+    struct cq_port *port;
+    struct cq_port_user port_user;
+    struct cq_chore chore;
+    size_t credit, eager_most;
+
+    pthread_mutex_t lock;
+    struct cq_peer **peer; /* by rank; NULL until needed */
+    struct cq_peer *peers;
+    uint8_t *presence; /* by rank */
+    int first_crashed, absent;
+    bool is_set_up, has_failed, is_closed;
+    struct cq_matching matching[2]; /* the program's, and the collectives' */
+    uint32_t call_number;
+    struct cq_signature calls[CQ_CALLS_REMEMBERED];
+    uint64_t deserted_since;
+
+    int epoll, bell;
+    pthread_t thread;
+    bool has_thread, is_thread_resting;
+    pthread_cond_t changed, thread_needed;
+    int spinners, sleepers;
+    size_t in_background;
+    uint64_t waits; /* that have begun; while this grows, the thread keeps out of the way */
+    char incoming[32 << 10];
+};
+
+static inline int32_t cq_call_tag(uint32_t number) {
+    return (int32_t)(number & INT32_MAX);
+}
+
+/* ---- wire_lines.c: connections ---- */
+
+/* Starts to connect if that has not been done. NULL after a fault. */
+struct cq_peer *cq_wire_peer(struct cq_wire *wire, int rank);
+/* For the port; it takes the lock itself. `context` is the wire. */
+bool cq_wire_answer(void *context, int connection, const struct cq_call_card *card);
+void cq_wire_hang_up(struct cq_wire *wire, struct cq_peer *peer);
+void cq_wire_redial(struct cq_wire *wire, struct cq_peer *peer, uint64_t now);
+/* Queues a frame, and writes what the socket takes. Without `send`, the data is copied. */
+void cq_wire_post(struct cq_wire *wire, struct cq_peer *peer, struct cq_frame frame, const void *data,
+                  struct cq_transfer *send);
+/* Drops what is queued, but for the rest of a frame that has been begun. Their sends end with `status`. */
+void cq_wire_drop_outgoing(struct cq_wire *wire, struct cq_peer *peer, cliq_status status);
+/* These return whether anything moved. The first reads from one peer, and the second serves every socket. */
+bool cq_wire_read(struct cq_wire *wire, struct cq_peer *peer);
+bool cq_wire_serve(struct cq_wire *wire);
+
+/* ---- wire_frames.c: what frames mean ---- */
+
+void cq_wire_start_send(struct cq_wire *wire, struct cq_transfer *send, bool is_of_call);
+void cq_wire_start_receive(struct cq_wire *wire, struct cq_transfer *receive, bool is_of_call,
+                           cliq_message *claimed);
+void cq_wire_finish(struct cq_wire *wire, struct cq_transfer *transfer, cliq_status status);
+/* A frame of a send has been written. */
+void cq_wire_sent(struct cq_wire *wire, struct cq_peer *peer, struct cq_transfer *send, size_t length);
+/* A frame's head has come, and then all of it. */
+void cq_wire_begin_frame(struct cq_wire *wire, struct cq_peer *peer);
+void cq_wire_end_frame(struct cq_wire *wire, struct cq_peer *peer);
+/* Raises a fault unless a peer's call is this rank's of that number, or still to come here. */
+void cq_wire_compare_call(struct cq_wire *wire, int rank, int32_t tag, struct cq_signature theirs);
+
+/* ---- wire_faults.c ---- */
+
+/* Nothing more can come from that rank. */
+void cq_wire_note_absence(struct cq_wire *wire, int rank, enum cq_presence presence);
+/* Raises a fault if a receive from there is in vain; `is_patient` excuses ranks that ended well. */
+bool cq_wire_check_source(struct cq_wire *wire, int from, bool is_patient, const char *call);
+/* Looks for transfers that wait in vain or too long. */
+void cq_wire_sweep(struct cq_wire *wire, uint64_t now);
+/* If the communicator has a fault: passes it on, once, and ends every transfer. */
+void cq_wire_heed_fault(struct cq_wire *wire);
+void cq_wire_fail_all(struct cq_wire *wire, cliq_status status);
+void cq_wire_tell_all(struct cq_wire *wire, struct cq_frame frame, const void *data);
+/* Raises the thread's error as this rank's fault. */
+void cq_wire_raise_own(struct cq_wire *wire, cliq_status status);
+struct cq_phrase cq_wire_call_phrase(const struct cq_wire *wire);
