@@ -297,7 +297,14 @@ class Torchrun(EveryLauncher, LauncherCase):
         options = ("--nnodes", 2, "--master_port", *free_ports(1), "--node_rank")
         results = at_once(*[(*torchrun(1, *options, node), ACTOR) for node in range(2)])
         self.assertTrue(all(result.returncode != 0 for result in results))
-        self.assertIn("use --nnodes 1", "".join(result.stdout for result in results))
+        self.assertIn("set CLIQ_TOKEN", "".join(result.stdout for result in results))
+
+        options = ("--nnodes", 2, "--master_port", *free_ports(1), "--node_rank")
+        secret = ("env", "CLIQ_TOKEN=a secret")
+        results = at_once(*[(*secret, *torchrun(1, *options, node), ACTOR) for node in range(2)])
+        for rank, result in enumerate(results):
+            self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
+            self.assertIn(f"rank {rank} of 2, local rank 0, sum 3", result.stdout)
 
 
 if __name__ == "__main__":

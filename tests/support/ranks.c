@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
@@ -15,6 +16,7 @@ struct seat {
     struct rank rank;
     pthread_t thread;
     pid_t pid;
+    atomic_int *created; /* shared by the ranks */
 };
 
 const char *rank_text(int rank) {
@@ -47,8 +49,13 @@ static void *be_rank(void *argument) {
         move_to_host(host_of(rank->rank, rank->size));
     if (seat->job->before)
         seat->job->before(rank);
-    if (!seat->job->by_hand)
+    if (!seat->job->by_hand) {
         OK(cliq_comm_create(&rank->id, rank->rank, rank->size, &options, &rank->comm));
+        /* Over TCP, a fault that the body causes could overtake a slower rank's set-up. */
+        const double start = seconds_now();
+        for (++*seat->created; uses_network() && *seat->created < rank->size; sleep_for(0.001))
+            CHECK(seconds_now() - start < 60);
+    }
     seat->job->body(rank);
     OK(cliq_comm_free(rank->comm));
     return NULL;
@@ -83,8 +90,11 @@ void run_job(struct job job) {
     cliq_id id;
     OK(cliq_id_create(
         &(cliq_options){sizeof(cliq_options), .flags = getenv("TEST_HOSTS") ? CLIQ_ACROSS_HOSTS : 0}, &id));
+    static atomic_int *created;
+    created = created ? created : allocate_shared(sizeof *created);
+    *created = 0;
     for (int rank = 0; rank < job.size; rank++)
-        seats[rank] = (struct seat){&job, {rank, job.size, id, NULL, job.data}};
+        seats[rank] = (struct seat){&job, {rank, job.size, id, NULL, job.data}, .created = created};
     if (!job.threads) {
         run_processes(&job, seats);
         return;
