@@ -1,4 +1,5 @@
 /* Calls in the background, and the ways to learn that they are done. */
+#include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
 #include <signal.h>
@@ -195,7 +196,6 @@ static void poll_a_descriptor(struct rank *self) {
         OK(cliq_barrier(self->comm, CLIQ_NOW));
         return;
     }
-    const int descriptors = count_entries("/proc/self/fd");
     OK(cliq_barrier(self->comm, cliq_async(&request)));
     OK(cliq_request_fd(request, &watched.fd));
     CHECK(poll(&watched, 1, 50) == 0);
@@ -203,10 +203,11 @@ static void poll_a_descriptor(struct rank *self) {
     OK(cliq_send(self->comm, NULL, 0, 1, 0, cliq_async(&done_already)));
     CHECK(poll(&watched, 1, 30000) == 1);
     OK(cliq_test(&request));
+    CHECK(fcntl(watched.fd, F_GETFD) == -1);
     OK(cliq_request_fd(done_already, &watched.fd));
     CHECK(poll(&watched, 1, 0) == 1);
     OK(cliq_test(&done_already));
-    CHECK(count_entries("/proc/self/fd") == descriptors);
+    CHECK(fcntl(watched.fd, F_GETFD) == -1);
 }
 
 TEST(an_event_loop_can_poll_a_request) {
