@@ -59,6 +59,9 @@ endforeach()
 # Some ranks share a GPU and others do not.
 add_stand_in_suite(collective_mixed collective STAND_IN_CHECK_LEAKS=1 STAND_IN_DEVICES=2)
 add_stand_in_suite(collective_no_peers collective STAND_IN_CHECK_LEAKS=1 STAND_IN_DEVICES=2 STAND_IN_PEER_ACCESS=0)
+foreach(name collective message)
+  add_stand_in_suite(${name}_tcp ${name} STAND_IN_CHECK_LEAKS=1 CLIQ_LINKS=tcp)
+endforeach()
 
 find_suites(own_suites .)
 foreach(name IN LISTS own_suites)
