@@ -230,6 +230,12 @@ cliq_status cliq_comm_split_host(cliq_comm *comm, const cliq_options *options, c
 cliq_status cliq_comm_subset(cliq_comm *comm, const int *ranks, size_t count, int tag,
                              const cliq_options *options, cliq_comm **subset);
 
+/* Collective over the ranks that stay, and works after a fault. All get the same new communicator, in their old
+ * order, without the ranks that are known to be dead and the `count` that any of them lists in `drop`. Dropping a
+ * rank that is alive needs a majority, and that rank gets CLIQ_ERR_ABORTED. The old one must still be freed. */
+cliq_status cliq_comm_shrink(cliq_comm *comm, const int *drop, size_t count, const cliq_options *options,
+                             cliq_comm **rest);
+
 /* A communicator that was not made from another is a world. This gives the rank in its world of one of a
  * communicator's ranks, or -1 if there is no such rank. */
 int cliq_world_rank(const cliq_comm *comm, int rank);
@@ -411,6 +417,7 @@ typedef enum cliq_space { CLIQ_HOST = 0, CLIQ_DEVICE = 1 } cliq_space;
 typedef struct cliq_win_options {
     size_t size;
     uint64_t flags;
+    uint64_t rdma_ports; /* a bit for each index of cliq_rdma_find; default: all that this rank uses, striped */
 } cliq_win_options;
 
 /* The allocation behind one rank's part. The window owns it: duplicate what must outlive the window. */
@@ -424,6 +431,10 @@ typedef struct cliq_win_handle {
  * `bytes`. If it fails on one rank it fails on all, and the communicator stays usable. */
 cliq_status cliq_win_create(cliq_comm *comm, size_t bytes, cliq_space space, const cliq_win_options *options,
                             cliq_win **win);
+/* Collective. Makes a window of the program's own host or device memory, which must outlive it. `bytes` may
+ * differ between ranks, and may be 0. Peers reach it by one-sided operations alone. */
+cliq_status cliq_win_register(cliq_comm *comm, void *memory, size_t bytes, const cliq_win_options *options,
+                              cliq_win **win);
 /* The start of that rank's part in the caller's address space; NULL if there is no such rank, if it is on
  * another host, or if this GPU cannot map its memory. */
 void *cliq_win_ptr(const cliq_win *win, int rank);
@@ -433,13 +444,81 @@ void *cliq_win_multicast(const cliq_win *win);
 /* CLIQ_OK if the communicator's device windows can get a multicast pointer. Otherwise CLIQ_ERR_UNSUPPORTED,
  * and cliq_last_error() says why not, or why the latest window that tried got none. */
 cliq_status cliq_multicast_support(cliq_comm *comm);
-/* The size of each part: the size asked for, rounded up to whole pages. */
+/* The size of this rank's part: what it registered, or the size asked for, rounded up to whole pages. */
 size_t cliq_win_size(const cliq_win *win);
 cliq_status cliq_win_get_handle(const cliq_win *win, int rank, cliq_win_handle *handle);
 /* Unmaps the window here, waiting for no peer; the others keep their mappings. Its own communicator's stream
  * calls and graphs keep it mapped while they need it; all other work on it must have finished. NULL is
  * accepted. */
 cliq_status cliq_win_free(cliq_win *win);
+
+/* ---- One-sided operations ----
+ *
+ * They act on one rank's part of a window, at an offset in bytes, and that rank need not call the library. `data`
+ * is host or device memory. A put is done when `data` may be reused. It is visible at its target after a flush, or
+ * once a signal or notice that this rank sent there later has been received. */
+
+/* A window has this many independent signals from each rank to each other. */
+#define CLIQ_WIN_CHANNELS 1024
+#define CLIQ_NO_SIGNAL (-1)
+#define CLIQ_ALL_RANKS (-1)
+
+cliq_status cliq_put(cliq_win *win, const void *data, size_t bytes, int to, size_t offset, cliq_when when);
+cliq_status cliq_get(cliq_win *win, void *data, size_t bytes, int from, size_t offset, cliq_when when);
+
+/* A put, which may have no bytes, and then a signal. Signals are counted: each ends one wait on that channel. */
+cliq_status cliq_put_signal(cliq_win *win, const void *data, size_t bytes, int to, size_t offset, int channel,
+                            cliq_when when);
+
+typedef struct cliq_piece {
+    const void *data;
+    size_t bytes;
+    size_t offset;
+} cliq_piece;
+
+/* Many puts to one rank, posted together, and then a signal unless `channel` is CLIQ_NO_SIGNAL. If one is refused,
+ * none is made. `pieces` may be reused when the call returns. */
+cliq_status cliq_put_batch(cliq_win *win, const cliq_piece *pieces, size_t count, int to, int channel,
+                           cliq_when when);
+
+/* Takes the next signal from that rank on that channel, or returns CLIQ_PENDING after `seconds`. In the background
+ * and on a stream `seconds` must be CLIQ_FOREVER; a stream has the communicator's deadline. */
+cliq_status cliq_wait_signal(cliq_win *win, int from, int channel, double seconds, cliq_when when);
+
+/* A put, and then a notice for the target. One rank's notices to another arrive in order. */
+cliq_status cliq_put_notice(cliq_win *win, const void *data, size_t bytes, int to, size_t offset,
+                            uint32_t notice, cliq_when when);
+/* Takes the next notice that came with a put to any of the communicator's windows, or returns CLIQ_PENDING after
+ * `seconds`. `from` may be NULL. */
+cliq_status cliq_wait_notice(cliq_comm *comm, double seconds, int *from, uint32_t *notice);
+
+/* These change a 64-bit word at an offset that is a multiple of 8, and are atomic among themselves. `before` gets
+ * the word's old value, and may be NULL. */
+cliq_status cliq_fetch_add(cliq_win *win, int rank, size_t offset, uint64_t addend, uint64_t *before,
+                           cliq_when when);
+cliq_status cliq_replace(cliq_win *win, int rank, size_t offset, uint64_t value, uint64_t *before,
+                         cliq_when when);
+
+/* Done when the puts that this rank has done to that rank, or to CLIQ_ALL_RANKS, are visible there. */
+cliq_status cliq_flush(cliq_win *win, int rank, cliq_when when);
+
+/* ---- RDMA ports ---- */
+
+typedef struct cliq_rdma_port {
+    size_t size;     /* set by the caller */
+    char device[64]; /* such as "mlx5_0" */
+    int port;        /* from 1 */
+    int is_active;
+    int is_ethernet; /* RoCE, and not InfiniBand */
+    int gid_index;   /* the one that cliq would use, or -1 if none serves */
+    unsigned char gid[16];
+} cliq_rdma_port;
+
+/* The number of RDMA ports on this host. CLIQ_ERR_UNSUPPORTED, with the reason, if libibverbs is missing. */
+cliq_status cliq_rdma_count(int *count);
+cliq_status cliq_rdma_describe(int index, cliq_rdma_port *port);
+/* The index of a port such as "mlx5_0:1", or of a device's first port. */
+cliq_status cliq_rdma_find(const char *name, int *index);
 
 /* ---- Passing descriptors ---- */
 

@@ -114,3 +114,6 @@ add_launcher_suite(slurm Slurm ${slurm} mpirun.openmpi mpirun.mpich mpicc.mpich)
 add_launcher_suite(torchrun Torchrun ${CMAKE_CURRENT_BINARY_DIR}/torchrun ${slurm} mpirun.mpich)
 
 include(gpu/extra.cmake OPTIONAL)
+include(nccl/suites.cmake OPTIONAL)
+include(python/suites.cmake OPTIONAL)
+include(faults/suites.cmake OPTIONAL)
