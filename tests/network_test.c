@@ -1,5 +1,7 @@
 /* Communicators over TCP: under tests/on-hosts between hosts, and with CLIQ_LINKS=tcp on one. */
+#include <sched.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/time.h>
 #include <unistd.h>
@@ -227,6 +229,27 @@ static void abort_or_wait(struct rank *self) {
     EXPECT(self->rank ? cliq_barrier(self->comm, CLIQ_NOW) : cliq_probe(self->comm, 1, 0, CLIQ_FOREVER, NULL),
            CLIQ_ERR_ABORTED, "rank 3", "enough");
     CHECK(cliq_comm_status(self->comm, &fault) == CLIQ_ERR_ABORTED && fault.rank == 3 && fault.code == 42);
+}
+
+/* Most ranks have no line to the last, and call it just as it goes. */
+static void call_one_that_aborts(struct rank *self) {
+    atomic_bool *has_gone = self->data;
+    const int last = self->size - 1;
+    if (self->rank == last) {
+        OK(cliq_comm_abort(self->comm, 1, "enough", 0));
+        OK(cliq_comm_free(self->comm));
+        self->comm = NULL;
+        *has_gone = true;
+        return;
+    }
+    for (const double start = seconds_now(); !*has_gone && seconds_now() - start < 0.0001 * self->rank;)
+        sched_yield();
+    EXPECT(cliq_recv(self->comm, NULL, 0, last, 0, NULL, CLIQ_NOW), CLIQ_ERR_ABORTED, "enough");
+}
+
+TEST(a_rank_that_goes_after_a_fault_is_not_blamed) {
+    for (int trial = 0; trial < 15; trial++)
+        RUN(12, call_one_that_aborts, .data = allocate_shared(sizeof(atomic_bool)));
 }
 
 static void leave_early(struct rank *self) {

@@ -32,7 +32,7 @@ static uint64_t redial(struct cq_wire *wire, uint64_t now) {
     uint64_t next = CQ_NEVER;
     for (struct cq_peer *peer = wire->peers; peer; peer = peer->next) {
         cq_wire_redial(wire, peer, now);
-        if (peer->state == CQ_REDIALLING || peer->state == CQ_EXPECTING)
+        if (peer->state == CQ_REDIALLING || peer->state == CQ_EXPECTING || peer->state == CQ_MISSING)
             next = cq_min(next, peer->redial_at);
     }
     return cq_time_left(next);
@@ -394,9 +394,21 @@ cliq_status cq_wire_create(struct cq_group *group, const struct cq_id *id, int r
     return set_up(wire);
 }
 
+static bool check_tree(struct cq_wire *wire, const struct vigil *vigil) {
+    (void)vigil;
+    const int neighbours[] = {(wire->rank - 1) / 2, 2 * wire->rank + 1, 2 * wire->rank + 2};
+    for (size_t i = 0; i < CQ_COUNT_OF(neighbours) && !cq_fault(wire->group); i++) {
+        const struct cq_peer *peer = neighbours[i] < wire->size ? cq_wire_peer(wire, neighbours[i]) : NULL;
+        if (peer && peer->state != CQ_OPEN && peer->state != CQ_ENDED)
+            return false;
+    }
+    return true;
+}
+
 void cq_wire_end_set_up(struct cq_wire *wire) {
     pthread_mutex_lock(&wire->lock);
     wire->is_set_up = true;
+    keep_vigil(wire, &(struct vigil){check_tree, .from = CLIQ_ANY_SOURCE}, wire->group->seat.timeout);
     pthread_mutex_unlock(&wire->lock);
 }
 

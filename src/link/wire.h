@@ -22,7 +22,8 @@ struct cq_wire;
  * Once `*result` is set it must be closed and destroyed, even after an error. */
 cliq_status cq_wire_create(struct cq_group *group, const struct cq_id *id, int rank, int size,
                            const struct cq_card *cards, struct cq_port *port, struct cq_wire **result);
-/* From now on, a peer that does not know the communicator has left it, and is not still on its way. */
+/* Waits for this rank's lines of the tree. From now on, a peer that does not know the communicator has left
+ * it, and is not still on its way. */
 void cq_wire_end_set_up(struct cq_wire *wire);
 /* Cancels all transfers, and leaves. Waits a few seconds at most for what was sent to reach the peers' hosts.
  */

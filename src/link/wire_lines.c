@@ -10,6 +10,8 @@
 #include "link/wire_parts.h"
 
 #define REDIAL_PAUSE (2 * CQ_MILLISECOND)
+/* For a fault to come round by other lines. */
+#define NEWS_TIME CQ_SECOND
 
 static void flush(struct cq_wire *wire, struct cq_peer *peer);
 
@@ -50,9 +52,23 @@ static void plan_redial(struct cq_wire *wire, struct cq_peer *peer, enum cq_line
     eventfd_write(wire->bell, 1);
 }
 
+/* A rank that went because of a fault has said so to those that it knew, and is not to blame. */
+static void miss(struct cq_wire *wire, struct cq_peer *peer, enum cq_presence presence) {
+    peer->farewell = presence;
+    plan_redial(wire, peer, CQ_MISSING, NEWS_TIME);
+}
+
+static bool may_hear_news(const struct cq_wire *wire) {
+    for (const struct cq_peer *peer = wire->peers; peer; peer = peer->next) {
+        if (peer->state == CQ_OPEN && peer->rank != wire->rank)
+            return true;
+    }
+    return false;
+}
+
 static void fail_to_reach(struct cq_wire *wire, struct cq_peer *peer, int error) {
     if (error == ECONNREFUSED || error == ECONNRESET) {
-        end_line(wire, peer, CQ_EXITED);
+        miss(wire, peer, CQ_EXITED);
         return;
     }
     hang_up(wire, peer, CQ_ENDED);
@@ -74,6 +90,8 @@ static void dial(struct cq_wire *wire, struct cq_peer *peer) {
 void cq_wire_redial(struct cq_wire *wire, struct cq_peer *peer, uint64_t now) {
     if ((peer->state == CQ_REDIALLING || peer->state == CQ_EXPECTING) && now >= peer->redial_at)
         dial(wire, peer);
+    else if (peer->state == CQ_MISSING && (now >= peer->redial_at || !may_hear_news(wire)))
+        end_line(wire, peer, peer->farewell);
 }
 
 static struct cq_peer *find_or_add(struct cq_wire *wire, int rank) {
@@ -100,6 +118,8 @@ struct cq_peer *cq_wire_peer(struct cq_wire *wire, int rank) {
 
 static void open_line(struct cq_wire *wire, struct cq_peer *peer) {
     peer->state = CQ_OPEN;
+    peer->farewell = CQ_CRASHED;
+    pthread_cond_broadcast(&wire->changed);
     watch(wire, peer, EPOLLIN);
     if (wire->has_failed && cq_fault(wire->group))
         cq_wire_post(wire, peer, (struct cq_frame){CQ_FAULT_NOTE, .length = sizeof(cliq_fault)},
@@ -128,7 +148,7 @@ static void hear_answer(struct cq_wire *wire, struct cq_peer *peer) {
     if (answer == CQ_WELCOME)
         open_line(wire, peer);
     else if (answer == CQ_NOT_HERE && wire->is_set_up)
-        end_line(wire, peer, CQ_LEFT);
+        miss(wire, peer, CQ_LEFT);
     else if (answer == CQ_CALLS_CROSSED) /* the peer may yet go before its own call comes through */
         plan_redial(wire, peer, CQ_EXPECTING, 100 * REDIAL_PAUSE);
     else
@@ -151,7 +171,6 @@ bool cq_wire_answer(void *context, int connection, const struct cq_call_card *ca
         hang_up(wire, peer, CQ_OPEN);
         peer->fd = connection;
         open_line(wire, peer);
-        pthread_cond_broadcast(&wire->changed);
     }
     pthread_mutex_unlock(&wire->lock);
     return is_taken;

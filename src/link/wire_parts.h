@@ -46,6 +46,7 @@ enum cq_line_state {
     CQ_DIALLING,
     CQ_ASKING,
     CQ_EXPECTING, /* calls have crossed, and the peer's stands */
+    CQ_MISSING,   /* it has gone before a line was open; until `redial_at`, others may yet tell why */
     CQ_OPEN,
     CQ_ENDED,
 };
@@ -56,7 +57,7 @@ struct cq_peer {
     int rank;
     struct cq_peer *next; /* of those that this rank has dealt with */
     enum cq_line_state state;
-    enum cq_presence farewell; /* what it has said; it counts once the line has ended */
+    enum cq_presence farewell; /* what it has said or seems to have done; it counts once the line has ended */
     int fd;
     uint32_t watched_events;
     uint64_t redial_at;
