@@ -1,18 +1,14 @@
 /* Communicators made from others, and how they relate. */
+#include "api/family.h"
+
 #include <stdlib.h>
 #include <string.h>
 
-#include "api/comm.h"
 #include "base/machine.h"
-
-struct members {
-    cliq_comm *parent;
-    int count;
-    const int *rank; /* in the parent, in the new order */
-};
+#include "boot/keeper.h"
 
 static cliq_status check_member(const void *context, int rank) {
-    const struct members *members = context;
+    const struct cq_members *members = context;
     const struct cq_group *parent = &members->parent->group;
     const int local = cq_local_rank(members->parent, members->rank[rank]);
     CQ_TRY(cq_fault_check(parent));
@@ -22,24 +18,26 @@ static cliq_status check_member(const void *context, int rank) {
     return CLIQ_OK;
 }
 
-/* The members meet like strangers, at a place that only they know. */
-static cliq_status create_child(const struct members *members, const unsigned char name[16],
-                                cliq_options options, cliq_comm **child) {
+cliq_status cq_create_child(const struct cq_members *members, const unsigned char name[16],
+                            cliq_options options, cliq_comm **child) {
     const cliq_comm *parent = members->parent;
     struct cq_seat seat = parent->group.seat;
     memcpy(seat.id.name, name, sizeof seat.id.name);
     seat.size = members->count;
-    seat.check_rank = check_member;
+    seat.overseer = members->overseer;
+    seat.check_rank = members->overseer.check ? NULL : check_member;
     seat.context = members;
     for (int rank = 0; rank < members->count; rank++)
         seat.rank = members->rank[rank] == parent->rank ? rank : seat.rank;
     if (options.timeout != 0)
         seat.timeout = cq_span(options.timeout);
-    return cq_comm_create_child(&seat, &options, (struct cq_descent){parent, members->rank}, child);
+    CQ_TRY(cq_comm_create_child(&seat, &options, (struct cq_descent){parent, members->rank}, child));
+    cq_keeper_end_oversight(&(*child)->group);
+    return CLIQ_OK;
 }
 
-static cliq_status check_call(const cliq_comm *comm, const cliq_options *given, cliq_options *options,
-                              cliq_comm **result) {
+cliq_status cq_check_child_call(const cliq_comm *comm, const cliq_options *given, cliq_options *options,
+                                cliq_comm **result) {
     CQ_REQUIRE(result, "the address for the new communicator is NULL");
     *result = NULL;
     CQ_REQUIRE(comm, "comm is NULL");
@@ -73,7 +71,7 @@ static cliq_status divide(cliq_comm *comm, int color, int key, const cliq_option
     cliq_status status = gather_wishes(comm, (struct wish){color, key, comm->rank}, wishes);
     if (status == CLIQ_OK && wishes && color != CLIQ_NO_COLOR) {
         int *ranks = (int *)(wishes + size);
-        struct members members = {comm, 0, ranks};
+        struct cq_members members = {comm, 0, ranks};
         for (size_t rank = 0; rank < size; rank++) {
             wishes[rank].rank = (int32_t)rank;
             if (wishes[rank].color == color)
@@ -82,7 +80,7 @@ static cliq_status divide(cliq_comm *comm, int color, int key, const cliq_option
         qsort(wishes, (size_t)members.count, sizeof *wishes, compare_wishes);
         for (int rank = 0; rank < members.count; rank++)
             ranks[rank] = wishes[rank].rank;
-        status = create_child(&members, wishes->name, *options, part);
+        status = cq_create_child(&members, wishes->name, *options, part);
     }
     free(wishes);
     return status;
@@ -94,7 +92,7 @@ cliq_status cq_comm_duplicate(cliq_comm *comm, const cliq_options *options, cliq
 
 static cliq_status split(cliq_comm *comm, int color, int key, const cliq_options *given, cliq_comm **part) {
     cliq_options options;
-    CQ_TRY(check_call(comm, given, &options, part));
+    CQ_TRY(cq_check_child_call(comm, given, &options, part));
     CQ_REQUIRE(color >= CLIQ_NO_COLOR, "color is %d; give 0 or more, or CLIQ_NO_COLOR", color);
     CQ_TRY(cq_collective_begin(comm));
     return cq_collective_end(comm, divide(comm, color, key, &options, part));
@@ -131,8 +129,7 @@ static cliq_status check_order(cliq_comm *child) {
     return status;
 }
 
-/* Summed, these name a set of ranks, whatever their order. */
-static uint64_t mark_of(int rank) {
+uint64_t cq_mark_of(int rank) {
     const uint64_t mark = ((uint64_t)rank + 1) * UINT64_C(0x9e3779b97f4a7c15);
     return (mark ^ mark >> 31) * UINT64_C(0xbf58476d1ce4e5b9);
 }
@@ -145,7 +142,7 @@ static cliq_status check_list(const cliq_comm *comm, const int *ranks, size_t co
         for (size_t earlier = 0; earlier < i; earlier++)
             CQ_REQUIRE(ranks[earlier] != ranks[i], "ranks has %d twice", ranks[i]);
         has_caller |= ranks[i] == comm->rank;
-        *name += mark_of(ranks[i]);
+        *name += cq_mark_of(ranks[i]);
     }
     CQ_REQUIRE(has_caller, "ranks lacks the caller, %d; only members make this call", comm->rank);
     return CLIQ_OK;
@@ -154,13 +151,13 @@ static cliq_status check_list(const cliq_comm *comm, const int *ranks, size_t co
 static cliq_status make_subset(cliq_comm *comm, const int *ranks, size_t count, int tag,
                                const cliq_options *given, cliq_comm **result) {
     cliq_options options;
-    CQ_TRY(check_call(comm, given, &options, result));
+    CQ_TRY(cq_check_child_call(comm, given, &options, result));
     uint64_t name[2] = {comm->salt[0], comm->salt[1] ^ (uint32_t)tag};
     CQ_TRY(check_list(comm, ranks, count, &name[0]));
     CQ_TRY(cq_fault_check(&comm->group));
 
-    CQ_TRY(create_child(&(struct members){comm, (int)count, ranks}, (const unsigned char *)name, options,
-                        result));
+    CQ_TRY(cq_create_child(&(struct cq_members){comm, (int)count, ranks}, (const unsigned char *)name,
+                           options, result));
     const cliq_status verdict = check_order(*result);
     if (verdict != CLIQ_OK) {
         cliq_comm_free(*result);

@@ -39,6 +39,8 @@ enum cq_letter_channel {
     CQ_CHANNELS
 };
 
+enum { CQ_BULLETIN_WORDS = 72 };
+
 struct cq_member {
     alignas(CQ_APART) _Atomic uint32_t life; /* a robust futex; see keeper.h */
     _Atomic uint32_t has_left;
@@ -46,6 +48,8 @@ struct cq_member {
     struct cq_place place;
     cliq_fault fault;
     char failure[2][CQ_MESSAGE_MAX]; /* why it voted against, at an even and at an odd step */
+    _Atomic uint32_t edition;        /* of the bulletin; see link/bulletins.c */
+    _Atomic uint64_t bulletin[CQ_BULLETIN_WORDS];
 
     alignas(CQ_APART) cq_bell bell; /* rung for whatever is addressed to this rank alone */
     _Atomic cq_ranks senders;       /* those that have begun to send it messages */
@@ -59,6 +63,7 @@ struct cq_board {
      * release, so a reader that acquires it finds a whole record, even if that rank has died since. */
     _Atomic uint32_t fault_owner;
     _Atomic uint64_t abandoned_step; /* the first meeting that some rank left with an error, or 0 */
+    _Atomic cq_ranks dropped;        /* those that a shrink has left behind */
     cq_bell bell;                    /* rung when a meeting is complete */
     struct cq_slot slot[2 * CQ_MAX_RANKS];
     struct cq_member member[];

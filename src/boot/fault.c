@@ -3,6 +3,9 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+const cliq_fault cq_dropped_fault = {
+    CLIQ_ERR_ABORTED, -1, 0, "the other ranks have shrunk the communicator, and go on without this rank"};
+
 cliq_status cq_fault_adopt(const cliq_fault *fault) {
     return CQ_FAIL(fault->status, "%.*s", (int)sizeof fault->message - 1, fault->message);
 }

@@ -3,10 +3,19 @@
 
 #include "boot/group.h"
 
+static inline bool cq_is_dropped(const struct cq_group *group) {
+    return atomic_load(&group->board->dropped) & cq_rank_bit(group->rank);
+}
+
+/* What a rank that a shrink has dropped sees in place of the fault. */
+extern const cliq_fault cq_dropped_fault;
+
 /* NULL if there is none. */
 static inline const cliq_fault *cq_fault(const struct cq_group *group) {
     const uint32_t owner = atomic_load_explicit(&group->board->fault_owner, memory_order_acquire);
-    return owner ? &cq_member(group, (int)owner - 1)->fault : NULL;
+    if (CQ_LIKELY(!owner))
+        return NULL;
+    return cq_is_dropped(group) ? &cq_dropped_fault : &cq_member(group, (int)owner - 1)->fault;
 }
 
 /* Returns the fault's status, and makes its message the thread's error. */

@@ -81,6 +81,9 @@ cliq_status cq_group_join(struct cq_group *group, const struct cq_seat *seat, cl
     group->seat.check_rank = NULL; /* its context ends with this call */
     group->seat.context = NULL;
     group->seat.names = NULL;
+    group->seat.overseer = (struct cq_overseer){0};
+    if (seat->names && seat->overseer.check) /* the other hosts' ranks may never come */
+        cq_keeper_oversee(group, seat->overseer);
     choose_patience(group);
     cq_exit_watch(group);
     return CLIQ_OK;

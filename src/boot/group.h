@@ -18,6 +18,7 @@ struct cq_group {
     struct cq_patience patience;
     struct cq_seat seat;
     pthread_mutex_t fault_lock;
+    atomic_bool is_shrinking;
     int name[CQ_MAX_RANKS]; /* each rank's number in the whole communicator, by which errors name it */
     void (*sign_off)(void *context); /* see boot/exit.h */
     void *sign_off_context;

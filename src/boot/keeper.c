@@ -6,6 +6,9 @@
 #include <unistd.h>
 
 #include "base/thread.h"
+#include "boot/fault.h"
+
+#define OVERSIGHT_PERIOD (10 * CQ_MILLISECOND)
 
 enum state { STARTING, RUNNING, FAILED, STOPPING, STOPPED };
 
@@ -17,6 +20,10 @@ struct cq_keeper {
     _Atomic(const struct cq_chore *) chores;
     _Atomic(_Atomic uint32_t *) watched; /* the life on which it sleeps */
     _Atomic uint32_t laps;
+
+    pthread_mutex_t overseer_lock;
+    struct cq_overseer overseer;
+    struct cq_chore oversight;
 
     /* The kernel reads these as the thread exits. The futex is used directly, not through a pthread mutex, so
      * that a peer can test it with one load and can be woken from waiting on it. */
@@ -85,6 +92,7 @@ cliq_status cq_keeper_start(struct cq_group *group) {
     if (!keeper)
         return cq_fail_memory("a thread");
     keeper->group = group;
+    pthread_mutex_init(&keeper->overseer_lock, NULL);
     cliq_status status = cq_thread_start("cliq-keeper", keep, keeper, &keeper->thread);
     while (status == CLIQ_OK && atomic_load(&keeper->state) == STARTING)
         cq_futex_wait(&keeper->state, STARTING, CQ_NEVER);
@@ -104,6 +112,29 @@ void cq_keeper_assign(struct cq_group *group, struct cq_chore *chore) {
     while (!atomic_compare_exchange_weak(&group->keeper->chores, &chore->next, chore)) {
     }
     nudge(group->keeper);
+}
+
+static uint64_t oversee(void *context) {
+    struct cq_keeper *keeper = context;
+    pthread_mutex_lock(&keeper->overseer_lock);
+    const struct cq_overseer overseer = keeper->overseer;
+    const cliq_status status = overseer.check ? overseer.check(overseer.context) : CLIQ_OK;
+    if (status != CLIQ_OK)
+        cq_raise(keeper->group, status, -1, 0, "%s", cq_error());
+    pthread_mutex_unlock(&keeper->overseer_lock);
+    return overseer.check && status == CLIQ_OK ? OVERSIGHT_PERIOD : CQ_NEVER;
+}
+
+void cq_keeper_oversee(struct cq_group *group, struct cq_overseer overseer) {
+    group->keeper->overseer = overseer;
+    group->keeper->oversight = (struct cq_chore){oversee, group->keeper};
+    cq_keeper_assign(group, &group->keeper->oversight);
+}
+
+void cq_keeper_end_oversight(struct cq_group *group) {
+    pthread_mutex_lock(&group->keeper->overseer_lock);
+    group->keeper->overseer = (struct cq_overseer){0};
+    pthread_mutex_unlock(&group->keeper->overseer_lock);
 }
 
 void cq_keeper_stop(struct cq_group *group) {

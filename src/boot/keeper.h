@@ -18,4 +18,7 @@ struct cq_chore {
 cliq_status cq_keeper_start(struct cq_group *group);
 /* Adds a chore, which must stay valid until the keeper has stopped. */
 void cq_keeper_assign(struct cq_group *group, struct cq_chore *chore);
+/* Has the keeper raise the overseer's error as a fault. After the second call it is no longer asked. */
+void cq_keeper_oversee(struct cq_group *group, struct cq_overseer overseer);
+void cq_keeper_end_oversight(struct cq_group *group);
 void cq_keeper_stop(struct cq_group *group);

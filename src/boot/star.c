@@ -101,6 +101,8 @@ static cliq_status fail_gone(int rank) {
 
 /* For a rank that has not called: an error if it is known that it never will. */
 static cliq_status check_absentee(const struct cq_seat *seat, int rank) {
+    if (seat->overseer.check)
+        CQ_TRY(seat->overseer.check(seat->overseer.context));
     if (seat->check_rank)
         return seat->check_rank(seat->context, rank);
     const struct cq_socket_name tombstone = cq_job_tombstone(&seat->id, rank);

@@ -5,6 +5,12 @@
 #include "base/settings.h"
 #include "boot/id.h"
 
+/* Gives an error once set-up can no longer succeed. Called by one thread at a time. */
+struct cq_overseer {
+    cliq_status (*check)(void *context);
+    void *context;
+};
+
 /* Who is joining what. */
 struct cq_seat {
     struct cq_id id;
@@ -17,6 +23,7 @@ struct cq_seat {
     /* For ranks that already know each other: an error if there is no point in waiting for `rank`. */
     cliq_status (*check_rank)(const void *context, int rank);
     const void *context;
+    struct cq_overseer overseer; /* optional; on several hosts it serves until cq_keeper_end_oversight */
 };
 
 struct cq_star {

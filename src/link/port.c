@@ -9,21 +9,84 @@
 #include "base/clock.h"
 #include "base/thread.h"
 
+enum { MOST_ORPHANS = 16 };
+
+struct posting {
+    struct posting *next; /* an older one */
+    unsigned char name[16];
+    bool was_dropped;
+    size_t bytes;
+    void *bulletin;
+};
+
 struct cq_port {
     _Atomic unsigned references;
     pthread_mutex_t lock;
     struct cq_port_user *users;
+    struct posting *postings;
     int bell;
     pthread_t thread;
     struct cq_door door;
 };
 
+/* ---- Bulletins. All under the lock. ---- */
+
+static bool has_user(const struct cq_port *port, const unsigned char name[16]) {
+    const struct cq_port_user *user = port->users;
+    while (user && memcmp(user->name, name, sizeof user->name) != 0)
+        user = user->next;
+    return user;
+}
+
+static struct posting *find_posting(struct cq_port *port, const unsigned char name[16], bool may_add) {
+    struct posting *posting = port->postings;
+    while (posting && memcmp(posting->name, name, sizeof posting->name) != 0)
+        posting = posting->next;
+    if (!posting && may_add && (posting = calloc(1, sizeof *posting))) {
+        memcpy(posting->name, name, sizeof posting->name);
+        posting->next = port->postings;
+        port->postings = posting;
+    }
+    return posting;
+}
+
+static void forget_postings(struct cq_port *port, int orphans_kept, const unsigned char *name) {
+    for (struct posting **link = &port->postings, *posting; (posting = *link);) {
+        const bool is_named = name && memcmp(posting->name, name, sizeof posting->name) == 0;
+        if (!is_named && (has_user(port, posting->name) || orphans_kept-- > 0)) {
+            link = &posting->next;
+            continue;
+        }
+        *link = posting->next;
+        free(posting->bulletin);
+        free(posting);
+    }
+}
+
+static void serve_bulletin(struct cq_port *port, int connection, const struct cq_call_card *card) {
+    const bool is_member = has_user(port, card->name);
+    const bool drops = is_member && card->from == CQ_TELLS_OF_DROPPING;
+    struct posting *posting = find_posting(port, card->name, drops);
+    unsigned char answer = is_member ? CQ_IS_MEMBER : 0;
+    if (posting) {
+        posting->was_dropped |= drops;
+        answer |= (posting->bulletin ? CQ_HAS_BULLETIN : 0) | (posting->was_dropped ? CQ_WAS_DROPPED : 0);
+    }
+    if (card->from == CQ_ASKS_FOR_BULLETIN && cq_net_write(connection, &answer, 1, 0) && posting)
+        cq_net_write(connection, posting->bulletin, posting->bytes, 0);
+    cq_close(&connection);
+}
+
+/* ---- The port ---- */
+
 static void admit(void *context, int connection, const void *hello) {
     struct cq_port *port = context;
     struct cq_call_card card;
-    bool is_taken = false;
     memcpy(&card, hello, sizeof card);
+    bool is_taken = card.from == CQ_ASKS_FOR_BULLETIN || card.from == CQ_TELLS_OF_DROPPING;
     pthread_mutex_lock(&port->lock);
+    if (is_taken)
+        serve_bulletin(port, connection, &card);
     for (const struct cq_port_user *user = port->users; user && !is_taken; user = user->next)
         is_taken = memcmp(user->name, card.name, sizeof card.name) == 0 &&
                    user->answer(user->context, connection, &card);
@@ -42,6 +105,7 @@ static void *attend(void *argument) {
 }
 
 static void destroy(struct cq_port *port) {
+    forget_postings(port, 0, NULL);
     cq_door_close(&port->door);
     cq_close(&port->bell);
     free(port);
@@ -82,6 +146,7 @@ void cq_port_release(struct cq_port *port) {
 
 void cq_port_add_user(struct cq_port *port, struct cq_port_user *user) {
     pthread_mutex_lock(&port->lock);
+    forget_postings(port, MOST_ORPHANS, user->name); /* a subset may have had the name before */
     user->next = port->users;
     port->users = user;
     pthread_mutex_unlock(&port->lock);
@@ -95,5 +160,24 @@ void cq_port_remove_user(struct cq_port *port, const struct cq_port_user *user) 
             break;
         }
     }
+    pthread_mutex_unlock(&port->lock);
+}
+
+cliq_status cq_port_post(struct cq_port *port, const unsigned char name[16], const void *bulletin,
+                         size_t bytes) {
+    pthread_mutex_lock(&port->lock);
+    struct posting *posting = find_posting(port, name, true);
+    const bool has_room = posting && (posting->bulletin || (posting->bulletin = malloc(bytes)));
+    if (has_room)
+        memcpy(posting->bulletin, bulletin, posting->bytes = bytes);
+    pthread_mutex_unlock(&port->lock);
+    return has_room ? CLIQ_OK : cq_fail_memory("a bulletin");
+}
+
+void cq_port_recall(struct cq_port *port, const unsigned char name[16], void *bulletin) {
+    pthread_mutex_lock(&port->lock);
+    const struct posting *posting = find_posting(port, name, false);
+    if (posting && posting->bulletin)
+        memcpy(bulletin, posting->bulletin, posting->bytes);
     pthread_mutex_unlock(&port->lock);
 }

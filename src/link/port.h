@@ -10,6 +10,11 @@ struct cq_call_card {
     int32_t from, to;
 };
 
+/* In place of `from`, for calls that the port serves itself; see link/bulletins.h. */
+enum { CQ_ASKS_FOR_BULLETIN = -1, CQ_TELLS_OF_DROPPING = -2 };
+/* The first is answered by a byte of these bits, the bulletin if there is one, and a hang-up. */
+enum { CQ_IS_MEMBER = 1, CQ_HAS_BULLETIN = 2, CQ_WAS_DROPPED = 4 };
+
 /* The one byte with which a call is answered. */
 enum cq_answer { CQ_WELCOME = 1, CQ_NOT_HERE, CQ_CALLS_CROSSED };
 
@@ -32,3 +37,10 @@ void cq_port_release(struct cq_port *port);
 void cq_port_add_user(struct cq_port *port, struct cq_port_user *user);
 /* Afterwards its `answer` is neither running nor called again. */
 void cq_port_remove_user(struct cq_port *port, const struct cq_port_user *user);
+
+/* A communicator's bulletin always has the same size. Those of the last few that were freed are still served.
+ */
+cliq_status cq_port_post(struct cq_port *port, const unsigned char name[16], const void *bulletin,
+                         size_t bytes);
+/* Leaves `bulletin` alone if none has been posted. */
+void cq_port_recall(struct cq_port *port, const unsigned char name[16], void *bulletin);
