@@ -124,9 +124,8 @@ cliq_status cq_queueing_copy(const struct cq_queueing *queueing, char *to, const
 
 bool cq_streams_allow_release(void *context) {
     const struct cq_streams *streams = context;
-    /* Nothing shows such a graph's replay, which may be waiting for another thread's launch. */
-    if (!graphs_keep_order(streams) && streams->limits.most_in_context > 1 &&
-        cq_graph_ties_hold(streams->ties))
+    /* Nothing holds a graph's launch back, and it may then wait for another thread's. */
+    if (streams->limits.most_in_context > 1 && cq_graph_ties_hold(streams->ties))
         return false;
     return !streams->gpu->driver->is_event_pending(streams->progress.latest);
 }

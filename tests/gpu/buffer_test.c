@@ -4,6 +4,9 @@
 #include <unistd.h>
 
 #include "gpu/support.h"
+#ifdef STAND_IN
+#include "stand_in/stand_in.h"
+#endif
 
 #define LARGE SCALED(256 * MIB, 48 * MIB)
 /* Too long for packets, which need no mapping. */
@@ -271,5 +274,33 @@ static void allocate_in_a_graph(struct gpu_rank *g) {
 
 TEST(memory_that_a_graph_allocates_serves_too) {
     RUN_GPU(2, allocate_in_a_graph);
+}
+#endif
+
+#ifdef STAND_IN
+/* Unpinning between two threads' launches of their graphs would wait for the first, and hold up the second.
+ */
+static void outgrow_staging_beside_a_graph(struct gpu_rank *g) {
+    begin_capture(g);
+    OK(queue_sum(g, g->memory, g->memory, 1));
+    cudaGraphExec_t graph = end_capture(g);
+    OK(cliq_barrier(g->comm, CLIQ_NOW));
+    const long before = stand_in_calls("cuMemHostUnregister");
+    for (size_t bytes = 3 * MIB; bytes < 8 * MIB; bytes += 2 * MIB) {
+        OK(queue_sum(g, g->memory, g->memory, bytes / sizeof(int32_t)));
+        OK(finish(g));
+    }
+    sleep_for(0.4);
+    CHECK(stand_in_calls("cuMemHostUnregister") == before);
+    OK(cliq_barrier(g->comm, CLIQ_NOW));
+    CUDA(cudaGraphExecDestroy(graph));
+    for (const double start = seconds_now(); stand_in_calls("cuMemHostUnregister") == before; sleep_for(0.01))
+        CHECK(seconds_now() - start < 30);
+}
+
+TEST(nothing_is_unpinned_while_threads_have_graphs) {
+    setenv("CLIQ_GPU_STAGING", "host", 1);
+    setenv("CUDA_VISIBLE_DEVICES", "0", 1);
+    RUN_GPU(2, outgrow_staging_beside_a_graph, .threads = true);
 }
 #endif
