@@ -198,6 +198,10 @@ int cliq_size(const cliq_comm *comm);
  * call on the communicator returns the same error at once. */
 cliq_status cliq_comm_status(cliq_comm *comm, cliq_fault *fault);
 
+/* As cliq_comm_status, once all the calls that this rank has queued on streams have ended; or CLIQ_PENDING
+ * after `seconds`. It need not wait for launches of graphs. */
+cliq_status cliq_comm_drain(cliq_comm *comm, double seconds);
+
 /* Also tells the launcher, or without one the parent process, to end the whole job. */
 #define CLIQ_ABORT_JOB 1U
 
@@ -230,9 +234,10 @@ cliq_status cliq_comm_split_host(cliq_comm *comm, const cliq_options *options, c
 cliq_status cliq_comm_subset(cliq_comm *comm, const int *ranks, size_t count, int tag,
                              const cliq_options *options, cliq_comm **subset);
 
-/* Collective over the ranks that stay, and works after a fault. All get the same new communicator, in their old
- * order, without the ranks that are known to be dead and the `count` that any of them lists in `drop`. Dropping a
- * rank that is alive needs a majority, and that rank gets CLIQ_ERR_ABORTED. The old one must still be freed. */
+/* Collective over the ranks that stay, and works after a fault. All get the same new communicator, in their
+ * old order, without the ranks that are known to be dead and the `count` that any of them lists in `drop`.
+ * Dropping a rank that is alive needs a majority, and that rank gets CLIQ_ERR_ABORTED. The old one must still
+ * be freed. */
 cliq_status cliq_comm_shrink(cliq_comm *comm, const int *drop, size_t count, const cliq_options *options,
                              cliq_comm **rest);
 
@@ -292,12 +297,20 @@ cliq_status cliq_reduce_scatter(cliq_comm *comm, const void *in, void *out, size
  * for integer types they must be whole. It serves this communicator only, and may be freed while calls are
  * pending. */
 cliq_status cliq_op_create_scaled_sum(cliq_comm *comm, double factor, cliq_op *op);
+/* Likewise, for calls of that type on streams. The factor is one element that the GPU reads whenever such a
+ * call runs. A 64-bit integer that no double holds is a fault. */
+cliq_status cliq_op_create_scaled_sum_at(cliq_comm *comm, const void *factor, cliq_type type, cliq_op *op);
 cliq_status cliq_op_free(cliq_comm *comm, cliq_op op);
 
 /* Copies the root's `data` to every other rank's. */
 cliq_status cliq_broadcast(cliq_comm *comm, void *data, size_t count, cliq_type type, int root,
                            cliq_when when);
-/* Likewise, when only the root knows the length. The root passes `*data` and `*bytes`. The others get
+/* Likewise, from the root's `in` to every rank's `out`, the root's too. Other ranks may call either. For
+ * streams only. In place: in == out. */
+cliq_status cliq_broadcast_from(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type,
+                                int root, cliq_when when);
+/* As cliq_broadcast, when only the root knows the length. The root passes `*data` and `*bytes`. The others
+ * get
  * `*bytes`, and in `*data` new memory that they release with free(). Not for streams. */
 cliq_status cliq_broadcast_alloc(cliq_comm *comm, void **data, size_t *bytes, int root, cliq_when when);
 
@@ -375,6 +388,8 @@ cliq_status cliq_recv_claimed(cliq_comm *comm, cliq_message **message, void *dat
 
 cliq_status cliq_group_begin(void);
 cliq_status cliq_group_end(void);
+/* As cliq_group_end, but the outermost end then queues nothing. */
+cliq_status cliq_group_discard(void);
 
 /* ---- Requests ----
  *
@@ -404,6 +419,15 @@ cliq_status cliq_when_done(cliq_request **request, cliq_callback *callback, void
 /* A descriptor that polls as readable once the request is done. It is closed when the request is freed. */
 cliq_status cliq_request_fd(cliq_request *request, int *fd);
 
+/* ---- A rank's own GPU, for callers that have no vendor's library ---- */
+
+/* The device of the calling thread's current context, or -1 if it has none. */
+cliq_status cliq_gpu_current(int *ordinal);
+/* Device memory that other ranks can use in place. `gpu` is as in cliq_options. No bytes give NULL. */
+cliq_status cliq_gpu_alloc(int gpu, size_t bytes, void **memory);
+/* All work on the memory must have finished. NULL is accepted. */
+cliq_status cliq_gpu_free(void *memory);
+
 /* ---- Windows: memory that every rank can reach ---- */
 
 typedef struct cliq_win cliq_win;
@@ -417,7 +441,8 @@ typedef enum cliq_space { CLIQ_HOST = 0, CLIQ_DEVICE = 1 } cliq_space;
 typedef struct cliq_win_options {
     size_t size;
     uint64_t flags;
-    uint64_t rdma_ports; /* a bit for each index of cliq_rdma_find; default: all that this rank uses, striped */
+    uint64_t
+        rdma_ports; /* a bit for each index of cliq_rdma_find; default: all that this rank uses, striped */
 } cliq_win_options;
 
 /* The allocation behind one rank's part. The window owns it: duplicate what must outlive the window. */
@@ -454,9 +479,9 @@ cliq_status cliq_win_free(cliq_win *win);
 
 /* ---- One-sided operations ----
  *
- * They act on one rank's part of a window, at an offset in bytes, and that rank need not call the library. `data`
- * is host or device memory. A put is done when `data` may be reused. It is visible at its target after a flush, or
- * once a signal or notice that this rank sent there later has been received. */
+ * They act on one rank's part of a window, at an offset in bytes, and that rank need not call the library.
+ * `data` is host or device memory. A put is done when `data` may be reused. It is visible at its target after
+ * a flush, or once a signal or notice that this rank sent there later has been received. */
 
 /* A window has this many independent signals from each rank to each other. */
 #define CLIQ_WIN_CHANNELS 1024
@@ -466,7 +491,8 @@ cliq_status cliq_win_free(cliq_win *win);
 cliq_status cliq_put(cliq_win *win, const void *data, size_t bytes, int to, size_t offset, cliq_when when);
 cliq_status cliq_get(cliq_win *win, void *data, size_t bytes, int from, size_t offset, cliq_when when);
 
-/* A put, which may have no bytes, and then a signal. Signals are counted: each ends one wait on that channel. */
+/* A put, which may have no bytes, and then a signal. Signals are counted: each ends one wait on that channel.
+ */
 cliq_status cliq_put_signal(cliq_win *win, const void *data, size_t bytes, int to, size_t offset, int channel,
                             cliq_when when);
 
@@ -476,24 +502,24 @@ typedef struct cliq_piece {
     size_t offset;
 } cliq_piece;
 
-/* Many puts to one rank, posted together, and then a signal unless `channel` is CLIQ_NO_SIGNAL. If one is refused,
- * none is made. `pieces` may be reused when the call returns. */
+/* Many puts to one rank, posted together, and then a signal unless `channel` is CLIQ_NO_SIGNAL. If one is
+ * refused, none is made. `pieces` may be reused when the call returns. */
 cliq_status cliq_put_batch(cliq_win *win, const cliq_piece *pieces, size_t count, int to, int channel,
                            cliq_when when);
 
-/* Takes the next signal from that rank on that channel, or returns CLIQ_PENDING after `seconds`. In the background
- * and on a stream `seconds` must be CLIQ_FOREVER; a stream has the communicator's deadline. */
+/* Takes the next signal from that rank on that channel, or returns CLIQ_PENDING after `seconds`. In the
+ * background and on a stream `seconds` must be CLIQ_FOREVER; a stream has the communicator's deadline. */
 cliq_status cliq_wait_signal(cliq_win *win, int from, int channel, double seconds, cliq_when when);
 
 /* A put, and then a notice for the target. One rank's notices to another arrive in order. */
 cliq_status cliq_put_notice(cliq_win *win, const void *data, size_t bytes, int to, size_t offset,
                             uint32_t notice, cliq_when when);
-/* Takes the next notice that came with a put to any of the communicator's windows, or returns CLIQ_PENDING after
- * `seconds`. `from` may be NULL. */
+/* Takes the next notice that came with a put to any of the communicator's windows, or returns CLIQ_PENDING
+ * after `seconds`. `from` may be NULL. */
 cliq_status cliq_wait_notice(cliq_comm *comm, double seconds, int *from, uint32_t *notice);
 
-/* These change a 64-bit word at an offset that is a multiple of 8, and are atomic among themselves. `before` gets
- * the word's old value, and may be NULL. */
+/* These change a 64-bit word at an offset that is a multiple of 8, and are atomic among themselves. `before`
+ * gets the word's old value, and may be NULL. */
 cliq_status cliq_fetch_add(cliq_win *win, int rank, size_t offset, uint64_t addend, uint64_t *before,
                            cliq_when when);
 cliq_status cliq_replace(cliq_win *win, int rank, size_t offset, uint64_t value, uint64_t *before,

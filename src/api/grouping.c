@@ -25,6 +25,7 @@ struct share {
 _Atomic unsigned cq_open_groups;
 static _Thread_local struct {
     unsigned depth;
+    bool is_discarded;
     struct share *shares; /* in the order of their first calls */
 } group;
 
@@ -140,8 +141,9 @@ static void queue_collectives(struct share *shares, struct outcome *outcome) {
             struct noted_collective *noted = share->first;
             if (!noted)
                 continue;
-            note(outcome, cq_streams_enqueue(&share->comm->streams, &noted->kept.call, noted->kept.on_host,
-                                             noted->buffers, noted->stream));
+            if (!group.is_discarded)
+                note(outcome, cq_streams_enqueue(&share->comm->streams, &noted->kept.call,
+                                                 noted->kept.on_host, noted->buffers, noted->stream));
             has_more |= (share->first = noted->next) != NULL;
             for (int i = 0; i < CQ_BUFFERS; i++)
                 let_window_go(&noted->buffers[i]);
@@ -175,14 +177,17 @@ cliq_status cliq_group_begin(void) {
     return CLIQ_OK;
 }
 
-static cliq_status end_group(void) {
+static cliq_status end_group(bool discards) {
     CQ_REQUIRE(group.depth > 0, "this thread has no open group");
+    group.is_discarded |= discards;
     if (--group.depth > 0)
         return CLIQ_OK;
     cq_open_groups--;
     struct outcome outcome = {CLIQ_OK};
     queue_collectives(group.shares, &outcome);
-    note(&outcome, queue_messages(group.shares));
+    if (!group.is_discarded)
+        note(&outcome, queue_messages(group.shares));
+    group.is_discarded = false;
     for (struct share *share; (share = group.shares); free(share)) {
         group.shares = share->next;
         for (size_t i = 0; i < share->count; i++)
@@ -193,5 +198,9 @@ static cliq_status end_group(void) {
 }
 
 cliq_status cliq_group_end(void) {
-    return CQ_RESULT(end_group());
+    return CQ_RESULT(end_group(false));
+}
+
+cliq_status cliq_group_discard(void) {
+    return CQ_RESULT(end_group(true));
 }

@@ -1,19 +1,22 @@
 /* The collectives that reduce, and their operations. */
 #include <float.h>
+#include <math.h>
 #include <stdlib.h>
 
 #include "api/dispatch.h"
 
 /* A scaled sum's handle is its slot plus MOST_SCALED_SUMS times a number that the process does not soon
- * reuse, so a stale handle, or another communicator's, is refused. */
+ * reuse, so a stale handle, or another communicator's, is refused. It also fits an int, as NCCL's must. */
 enum { MOST_SCALED_SUMS = 1024 };
 
 struct cq_scaled_sum {
     cliq_op handle; /* 0 if the slot is free */
     double factor;
+    const char *factor_at; /* where the GPU reads it instead, as an element of `type` */
+    cliq_type type;
 };
 
-static cliq_status op_create_scaled_sum(cliq_comm *comm, double factor, cliq_op *op) {
+static cliq_status add_scaled_sum(cliq_comm *comm, struct cq_scaled_sum sum, cliq_op *op) {
     static _Atomic uint32_t created;
     CQ_REQUIRE(comm, "comm is NULL");
     CQ_REQUIRE(op, "op is NULL");
@@ -25,8 +28,8 @@ static cliq_status op_create_scaled_sum(cliq_comm *comm, double factor, cliq_op 
     while (sums && slot < MOST_SCALED_SUMS && sums[slot].handle)
         slot++;
     if (sums && slot < MOST_SCALED_SUMS) {
-        *op = (1 + created++ % (UINT32_MAX / MOST_SCALED_SUMS)) * MOST_SCALED_SUMS + slot;
-        sums[slot] = (struct cq_scaled_sum){*op, factor};
+        *op = sum.handle = (1 + created++ % (INT32_MAX / MOST_SCALED_SUMS)) * MOST_SCALED_SUMS + slot;
+        sums[slot] = sum;
     }
     pthread_mutex_unlock(&comm->lock);
     if (slot == MOST_SCALED_SUMS)
@@ -36,15 +39,28 @@ static cliq_status op_create_scaled_sum(cliq_comm *comm, double factor, cliq_op 
 }
 
 cliq_status cliq_op_create_scaled_sum(cliq_comm *comm, double factor, cliq_op *op) {
-    return CQ_RESULT(op_create_scaled_sum(comm, factor, op));
+    /* One NaN stands for CQ_FACTOR_ON_BOARD. */
+    return CQ_RESULT(
+        add_scaled_sum(comm, (struct cq_scaled_sum){.factor = isnan(factor) ? NAN : factor}, op));
 }
 
-static cliq_status find_scaled_sum(cliq_comm *comm, cliq_op op, bool frees, double *factor) {
+static cliq_status add_scaled_sum_at(cliq_comm *comm, const void *factor, cliq_type type, cliq_op *op) {
+    CQ_TRY(cq_check_type(type));
+    CQ_REQUIRE(factor, "factor is NULL");
+    CQ_TRY(cq_check_buffer((struct cq_buffer){"factor", factor, cq_types[type].size}, type));
+    return add_scaled_sum(comm, (struct cq_scaled_sum){.factor_at = factor, type}, op);
+}
+
+cliq_status cliq_op_create_scaled_sum_at(cliq_comm *comm, const void *factor, cliq_type type, cliq_op *op) {
+    return CQ_RESULT(add_scaled_sum_at(comm, factor, type, op));
+}
+
+static cliq_status find_scaled_sum(cliq_comm *comm, cliq_op op, bool frees, struct cq_scaled_sum *found) {
     pthread_mutex_lock(&comm->lock);
     struct cq_scaled_sum *sum = comm->scaled_sums ? &comm->scaled_sums[op % MOST_SCALED_SUMS] : NULL;
     const bool exists = sum && op && sum->handle == op;
     if (exists)
-        *factor = sum->factor;
+        *found = *sum;
     if (exists && frees)
         sum->handle = 0;
     pthread_mutex_unlock(&comm->lock);
@@ -55,16 +71,33 @@ static cliq_status find_scaled_sum(cliq_comm *comm, cliq_op op, bool frees, doub
 
 static cliq_status op_free(cliq_comm *comm, cliq_op op) {
     CQ_REQUIRE(comm, "comm is NULL");
-    return find_scaled_sum(comm, op, true, &(double){0});
+    return find_scaled_sum(comm, op, true, &(struct cq_scaled_sum){0});
 }
 
 cliq_status cliq_op_free(cliq_comm *comm, cliq_op op) {
     return CQ_RESULT(op_free(comm, op));
 }
 
-static cliq_status resolve_scaled_sum(cliq_comm *comm, struct cq_call *call) {
-    CQ_TRY(find_scaled_sum(comm, call->op, false, &call->scale));
-    const double factor = call->scale;
+static cliq_status locate_factor(cliq_comm *comm, const struct cq_scaled_sum *sum, cliq_when when,
+                                 struct cq_call *call) {
+    struct cq_device_buffer buffer;
+    CQ_REQUIRE(when.kind == CLIQ_WHEN_STREAM, "op has its factor in memory, which only a stream can read");
+    CQ_REQUIRE(call->type == sum->type, "type is %s, but op's factor is %s", cq_type_name(call->type),
+               cq_type_name(sum->type));
+    if (!comm->has_streams)
+        return cq_fail_no_streams(comm);
+    CQ_TRY(cq_buffer_inspect(comm->gpu, &comm->windows, "op's factor", sum->factor_at,
+                             cq_types[sum->type].size, &buffer));
+    call->scale_at = buffer.address;
+    return cq_buffer_check_reach(comm->gpu, "op's factor", &buffer, when.arg);
+}
+
+static cliq_status resolve_scaled_sum(cliq_comm *comm, cliq_when when, struct cq_call *call) {
+    struct cq_scaled_sum sum;
+    CQ_TRY(find_scaled_sum(comm, call->op, false, &sum));
+    if (sum.factor_at)
+        CQ_TRY(locate_factor(comm, &sum, when, call));
+    const double factor = call->scale = sum.factor;
     CQ_REQUIRE(cq_is_float(call->type) ||
                    (factor >= -0x1p63 && factor < 0x1p63 && factor == (double)(int64_t)factor),
                "op scales by %g, but type %s needs a whole factor", factor, cq_type_name(call->type));
@@ -78,7 +111,7 @@ CQ_INLINE cliq_status prepare(cliq_comm *comm, enum cq_kind kind, size_t count, 
     CQ_TRY(cq_check_when(comm, when));
     CQ_TRY(cq_check_type(call->type));
     if (CQ_UNLIKELY(call->op < CLIQ_SUM || call->op >= CQ_SCALED_SUM))
-        CQ_TRY(resolve_scaled_sum(comm, call));
+        CQ_TRY(resolve_scaled_sum(comm, when, call));
     CQ_REQUIRE(cq_types[call->type].ops & CQ_OP_BIT(call->op), "op %s makes no sense for type %s",
                cq_op_name(call->op), cq_type_name(call->type));
     call->signature = cq_with_root(cq_signature(kind, count, call->type, call->op), call->root);

@@ -38,6 +38,7 @@ struct cq_call {
     void **new_data; /* for cliq_broadcast_alloc */
     size_t *new_bytes;
     const struct cq_window *window[2]; /* in which `in` and `out` lie, if that matters and they do */
+    const char *scale_at;              /* where the GPU reads `scale` when the call runs, or NULL */
 };
 
 struct cq_host;

@@ -79,8 +79,8 @@ static void describe_pairs(struct job *job) {
 static void describe_call(struct job *job) {
     const struct cq_call *call = job->call;
     struct cq_launch *launch = &job->argument.launch;
-    uint64_t factor = 0;
-    if (call->op == CQ_SCALED_SUM)
+    uint64_t factor = call->scale_at ? CQ_FACTOR_ON_BOARD : 0;
+    if (call->op == CQ_SCALED_SUM && !call->scale_at)
         memcpy(&factor, &call->scale, sizeof factor);
     *launch = job->queueing.streams->launch;
     launch->call = (struct cq_device_call){{[CQ_CALL_COUNT] = call->signature.count,
@@ -231,6 +231,14 @@ static cliq_status launch_collective(struct job *job) {
                                &job->argument);
 }
 
+static cliq_status stage_factor(const struct job *job) {
+    const struct cq_gpu *gpu = job->queueing.streams->gpu;
+    struct cq_launch launch = job->argument.launch;
+    launch.in = job->call->scale_at;
+    return gpu->driver->launch(gpu->kernel[CQ_STAGE][CQ_MOVE], 1, CQ_BLOCK_THREADS, job->queueing.stream,
+                               &launch);
+}
+
 static cliq_status relay_collective(const struct job *job, cq_host_collective *on_host) {
     struct cq_call call = *job->call;
     cq_call_redirect(&call, job->address[CQ_IN], job->address[CQ_OUT]);
@@ -283,15 +291,33 @@ static cliq_status queue_work(struct job *job, cq_host_collective *on_host) {
     if (job->algorithm == CQ_FUSED_NORM)
         return launch_norm(job, CQ_FUSED_NORM);
     CQ_TRY(share_buffers(job));
+    if (job->call->scale_at)
+        CQ_TRY(stage_factor(job));
     CQ_TRY(job->queueing.streams->plan == CQ_BY_RELAY ? relay_collective(job, on_host)
                                                       : launch_collective(job));
     CQ_TRY(unstage_output(job));
     return job->buffer[CQ_WEIGHT].bytes ? launch_norm(job, CQ_NORMALIZE_ROWS) : CLIQ_OK;
 }
 
+/* A root with an output of its own broadcasts as any other does, and then copies. */
+static cliq_status queue_broadcast_and_copy(const struct job *job, cq_host_collective *on_host) {
+    const struct cq_device_buffer buffers[CQ_BUFFERS] = {job->buffer[CQ_IN]};
+    const struct cq_device_buffer *out = &job->buffer[CQ_OUT];
+    struct cq_call call = *job->call;
+    call.out = (char *)call.in;
+    call.used[CQ_OUT].bytes = 0;
+    CQ_TRY(cq_queueing_hold(&job->queueing, out));
+    CQ_TRY(queue_work(&(struct job){job->queueing, &call, buffers}, on_host));
+    return cq_queueing_copy(&job->queueing, out->address, buffers[CQ_IN].address, out->bytes);
+}
+
 static cliq_status enqueue(struct job *job, cq_host_collective *on_host) {
+    const bool copies = cq_kind_of(job->call->signature) == CQ_BROADCAST && job->buffer[CQ_IN].bytes &&
+                        job->buffer[CQ_OUT].bytes;
     CQ_TRY(cq_queueing_begin(&job->queueing));
-    return cq_queueing_end(&job->queueing, queue_work(job, on_host), job->call->signature);
+    return cq_queueing_end(&job->queueing,
+                           copies ? queue_broadcast_and_copy(job, on_host) : queue_work(job, on_host),
+                           job->call->signature);
 }
 
 cliq_status cq_streams_enqueue(struct cq_streams *streams, const struct cq_call *call,

@@ -5,6 +5,7 @@
  * The thread raises any fault before that, so no spoilt output can pass for valid. */
 #include <sched.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/thread.h"
 #include "coll/gpu.h"
@@ -78,8 +79,10 @@ static void finish_transfer(const struct cq_relay *relay, struct relayed_message
 static void run_errand(const struct cq_relay *relay, struct errand *errand) {
     struct cq_group *group = relay->streams->group;
     struct cq_group *twin = relay->host->group;
-    if (cq_fault(group))
+    if (cq_streams_check(relay->streams) != CLIQ_OK)
         return;
+    if (errand->kept.call.scale_at)
+        memcpy(&errand->kept.call.scale, &relay->streams->board->member[group->rank].factor, sizeof(double));
     if (errand->count == 0 && !cq_fault(twin))
         cq_host_run(relay->host, errand->kept.on_host, &errand->kept.call);
     const uint64_t deadline = cq_deadline(group->seat.timeout);

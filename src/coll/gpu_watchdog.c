@@ -68,6 +68,11 @@ static void raise_report(const struct cq_streams *streams, int rank) {
                  "communicator's other calls",
                  peer, call.text);
         break;
+    case CQ_FACTOR_INEXACT:
+        cq_raise(group, CLIQ_ERR_LIMIT, rank, 0,
+                 "rank %d scaled a sum by a 64-bit integer that no double holds; keep it within 2^53",
+                 group->name[rank]);
+        break;
     case CQ_NOT_MAPPED:
         cq_raise(
             group, CLIQ_ERR_DEVICE, rank, 0,

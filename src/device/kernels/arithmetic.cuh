@@ -177,11 +177,13 @@ class Accumulator {
 
 struct Move {
     static constexpr bool REDUCES = false;
+    static constexpr bool MAY_SCALE = false;
 };
 
 template <typename Format>
 struct Sum {
     static constexpr bool REDUCES = true;
+    static constexpr bool MAY_SCALE = false;
     static constexpr int DEPTH = 2;
     template <typename Body>
     CQ_DEVICE void apply(const cq_launch &, Body body) {
@@ -191,6 +193,7 @@ struct Sum {
 
 struct General {
     static constexpr bool REDUCES = true;
+    static constexpr bool MAY_SCALE = true;
     static constexpr int DEPTH = 1;
     template <typename Body>
     CQ_DEVICE void apply(const cq_launch &launch, Body body) {

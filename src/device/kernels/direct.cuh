@@ -66,7 +66,7 @@ template <typename Arithmetic>
 CQ_DEVICE void two_shot(const cq_launch &launch, Notes &notes) {
     if (!begin_round(launch, notes))
         return;
-    announce_call(launch, notes);
+    announce_call_with_factor<Arithmetic>(launch, notes);
     if (!hear_calls<true>(launch, notes))
         return;
     const bool switch_adds = all_share_multicast(launch, notes, CQ_CALL_MULTICAST_IN);

@@ -1,12 +1,16 @@
 /* Every kernel, by the name under which device/gpu.c finds it. */
 #include "device/kernels/delegated.cuh"
 #include "device/kernels/direct.cuh"
+#include "device/kernels/factor.cuh"
 #include "device/kernels/receive.cuh"
 #include "device/kernels/rmsnorm.cuh"
 
-/* Fills or empties a staging buffer. */
+/* Fills or empties a staging buffer, or stages a factor. */
 CQ_KERNEL cliq_stage_move(const CQ_ARGUMENT cq_launch launch) {
-    copy_range(whole_grid(), launch.in, ToBuffer{launch.out}, launch.bytes);
+    if (launch.op == SCALED_SUM)
+        stage_factor(launch);
+    else
+        copy_range(whole_grid(), launch.in, ToBuffer{launch.out}, launch.bytes);
 }
 
 #define KERNEL(name, Argument, ...)                                                                          \

@@ -59,6 +59,16 @@ CQ_DEVICE void announce_call(const cq_launch &launch, const Notes &notes) {
         announce_call(launch, notes, launch.call.word[carried_word()]);
 }
 
+/* Peers get the factor itself, since this rank may be in its next call before they have looked. */
+template <typename Arithmetic>
+CQ_DEVICE void announce_call_with_factor(const cq_launch &launch, const Notes &notes) {
+    const int half = carried_word() - CQ_CALL_LOW;
+    if (Arithmetic::MAY_SCALE && carried_rank() < launch.size && (half == 0 || half == 1))
+        announce_call(launch, notes, cq_bits(factor_of(launch, launch.call, launch.rank), 32 * half, 32));
+    else
+        announce_call(launch, notes);
+}
+
 /* Waits for all ranks' calls, and returns whether they agree. ACQUIRE is for kernels that go on to read the
  * peers' buffers. */
 template <bool ACQUIRE>

@@ -117,7 +117,7 @@ CQ_DEVICE void one_shot(const cq_launch &launch, Notes &notes) {
         sends ? load_unit(launch.in + launch.rank * launch.shape.in_step, at, launch.bytes) : 0;
     if (!begin_round(launch, notes))
         return;
-    announce_call(launch, notes);
+    announce_call_with_factor<Arithmetic>(launch, notes);
     if (sends)
         send_units(launch, notes, at, own);
     if (!hear_calls<false>(launch, notes))

@@ -79,6 +79,9 @@ enum {
     CQ_CALL_MULTICAST_OUT,
     CQ_CALL_WORDS
 };
+/* In place of a factor: a kernel before the call has left it in the rank's `factor` on the board. */
+#define CQ_FACTOR_ON_BOARD UINT64_MAX
+
 struct cq_device_call {
     uint64_t word[CQ_CALL_WORDS];
 };
@@ -106,6 +109,7 @@ enum cq_trouble {
     CQ_MESSAGES_DIFFER,
     CQ_CALLS_OVERLAP,
     CQ_NOT_MAPPED,
+    CQ_FACTOR_INEXACT,
 };
 
 struct cq_stream_member {
@@ -121,7 +125,9 @@ struct cq_stream_member {
     uint64_t missing;
     int32_t sender; /* of the data whose counts differ; `peer` is its receiver */
     uint64_t own_call[2], peer_call[2];
-    uint64_t padding[8];
+
+    uint64_t factor; /* the bits of a double */
+    uint64_t padding[7];
 };
 
 struct cq_stream_board {

@@ -187,6 +187,11 @@ CQ_DEVICE uint64_t halves_of(const cq_device_call &call) {
     return call.word[CQ_CALL_LOW] | call.word[CQ_CALL_HIGH] << 32;
 }
 
+/* The rank must still be in the call. */
+CQ_DEVICE uint64_t factor_of(const cq_launch &launch, const cq_device_call &call, int rank) {
+    return halves_of(call) == CQ_FACTOR_ON_BOARD ? peek(&launch.board->member[rank].factor) : halves_of(call);
+}
+
 /* Checks one rank's call against this rank's, and notes its factor and where its buffers are. */
 CQ_DEVICE void accept_call(const cq_launch &launch, Notes &notes, int rank) {
     const uint64_t *theirs = notes.call[rank].word;
@@ -199,7 +204,8 @@ CQ_DEVICE void accept_call(const cq_launch &launch, Notes &notes, int rank) {
         return;
     }
     const bool is_own = rank == launch.rank;
-    notes.scale[rank] = __longlong_as_double(static_cast<long long>(halves_of(notes.call[rank])));
+    notes.scale[rank] =
+        __longlong_as_double(static_cast<long long>(factor_of(launch, notes.call[rank], rank)));
     notes.in[rank] = is_own ? launch.in : resolve(launch, notes, rank, theirs[CQ_CALL_IN]);
     notes.out[rank] = is_own ? launch.out : resolve(launch, notes, rank, theirs[CQ_CALL_OUT]);
 }
