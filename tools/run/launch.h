@@ -14,7 +14,8 @@ struct plan {
     bool keep_going;
     bool prefix;
     bool bind;
-    uint64_t grace; /* how long ranks get to end by themselves */
+    bool has_torch_variables; /* ranks get those that PyTorch reads in init_process_group */
+    uint64_t grace;           /* how long ranks get to end by themselves */
     const char *program;
     char **arguments; /* from the program's name on */
 };

@@ -11,6 +11,7 @@
 #include "boot/job.h"
 #include "command.h"
 #include "run/binding.h"
+#include "run/drop_in.h"
 #include "run/launch.h"
 #include "run/relay.h"
 
@@ -53,6 +54,8 @@ static void become_rank(const struct job *job, int rank, const cpu_set_t *proces
     setenv(cq_setting_rules[CQ_SET_JOB].name, cq_id_to_text(&job->id).text, 1);
     setenv(cq_setting_rules[CQ_SET_RANK].name, cq_phrase("%d", rank).text, 1);
     setenv(cq_setting_rules[CQ_SET_SIZE].name, cq_phrase("%d", plan->ranks).text, 1);
+    if (plan->has_torch_variables)
+        set_torch_ranks(rank, plan->ranks);
     sigprocmask(SIG_SETMASK, mask, NULL);
     execvp(plan->program, plan->arguments);
 }
