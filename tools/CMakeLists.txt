@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.c run/*.c bench/*.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c run/*.c bench/*.c inspect/*.c)
 add_executable(cliq_command ${sources})
 set_target_properties(cliq_command PROPERTIES OUTPUT_NAME cliq)
 target_include_directories(cliq_command PRIVATE .)

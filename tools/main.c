@@ -5,11 +5,15 @@
 
 #include "base/parse.h"
 #include "base/settings.h"
-#include "command.h"
+#include "inspect/inspect.h"
 
 static const char usage_text[] =
-    "usage: cliq run -n N [OPTION]... PROGRAM [ARG]...   start N ranks on this host\n"
+    "usage: cliq run -n N [OPTION]... PROGRAM [ARG]...   start N ranks on this host; --nccl for NCCL's "
+    "users\n"
     "       cliq bench [OPTION]...                       measure collectives\n"
+    "       cliq status [--json] [PID]...                show what this user's ranks are waiting for\n"
+    "       cliq doctor                                  show what this host offers, and what cliq would "
+    "use\n"
     "       cliq settings                                list the CLIQ_* variables\n"
     "       cliq --version\n"
     "Each command explains itself with --help.\n";
@@ -64,6 +68,10 @@ uint64_t span_option(const char *name, const char *text) {
     return span;
 }
 
+const char *shown_setting(enum cq_setting setting) {
+    return setting == CQ_SET_JOB || setting == CQ_SET_TOKEN ? "(secret)" : cq_setting_text(setting);
+}
+
 static int settings_command(int argc, char **argv) {
     next_option(argc, argv, "", &(struct option){0},
                 "usage: cliq settings\nLists and checks the CLIQ_* variables.\n");
@@ -73,7 +81,7 @@ static int settings_command(int argc, char **argv) {
         const struct cq_setting_rule *rule = &cq_setting_rules[i];
         const char *text = cq_setting_text((enum cq_setting)i);
         if (text)
-            printf("%s=%s\n", rule->name, i == CQ_SET_JOB ? "(secret)" : text);
+            printf("%s=%s\n", rule->name, shown_setting((enum cq_setting)i));
         else
             printf("%s is unset%s%s\n", rule->name, rule->fallback ? ": " : "",
                    rule->fallback ? rule->fallback : "");
@@ -88,7 +96,11 @@ int main(int argc, char **argv) {
     static const struct {
         const char *name;
         int (*run)(int argc, char **argv);
-    } commands[] = {{"run", run_command}, {"bench", bench_command}, {"settings", settings_command}};
+    } commands[] = {{"run", run_command},
+                    {"bench", bench_command},
+                    {"status", status_command},
+                    {"doctor", doctor_command},
+                    {"settings", settings_command}};
 
     const char *word = argc > 1 ? argv[1] : "";
     for (size_t i = 0; i < CQ_COUNT_OF(commands); i++) {

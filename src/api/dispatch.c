@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "api/placement.h"
+#include "boot/trace.h"
 
 static const char *name_of(const struct cq_call *call, int buffer) {
     static const char *const names[CQ_BUFFERS] = {"in", "out", "residual", "weight"};
@@ -49,10 +50,27 @@ static cliq_status queue(cliq_comm *comm, const struct cq_call *call, cq_host_co
     for (int i = 0; i < CQ_BUFFERS; i++)
         CQ_TRY(cq_buffer_check_reach(comm->gpu, name_of(call, i), &buffers[i], stream));
     CQ_TRY(cq_collective_enter(comm));
-    return cq_collective_end(comm, cq_queue_collective(comm, call, on_host, buffers, stream));
+    struct cq_diary_series *queued = &comm->group.diary->queued;
+    cq_trace_begin(comm->group.trace,
+                   (struct cq_traced){CQ_TRACED_QUEUEING, call->signature, queued->count + 1});
+    const cliq_status status = cq_queue_collective(comm, call, on_host, buffers, stream);
+    if (status == CLIQ_OK)
+        cq_diary_note(queued, call->signature);
+    return cq_collective_end(comm, cq_trace_end(comm->group.trace, status));
 }
 
 /* ---- Now, or in the background ---- */
+
+static cliq_status run(cliq_comm *comm, const struct cq_call *call, cq_host_collective *on_host,
+                       const struct cq_device_buffer *buffers) {
+    struct cq_group *group = &comm->group;
+    cq_trace_begin(group->trace, (struct cq_traced){CQ_TRACED_COLLECTIVE, call->signature,
+                                                    cq_collective_number(group->diary) + 1});
+    CQ_NOTE(group->diary->waits_since, cq_roughly_now());
+    const cliq_status status = cq_run_where_it_lies(comm, call, on_host, buffers);
+    CQ_NOTE(group->diary->waits_since, 0);
+    return cq_trace_end(group->trace, status);
+}
 
 struct queued_call {
     cliq_request request;
@@ -67,7 +85,7 @@ static void run_queued(struct cq_task *task) {
     if (status == CLIQ_OK && cq_is_gone(&comm->group, comm->group.rank))
         status = CQ_FAIL(CLIQ_ERR_CANCELLED, "the communicator was freed first");
     if (status == CLIQ_OK)
-        status = cq_run_where_it_lies(comm, &queued->kept.call, queued->kept.on_host, queued->buffers);
+        status = run(comm, &queued->kept.call, queued->kept.on_host, queued->buffers);
     cq_request_complete(&queued->request, status, cq_error());
 }
 
@@ -95,6 +113,8 @@ cliq_status cq_dispatch_slowly(cliq_comm *comm, const struct cq_call *call, cq_h
                                cliq_when when) {
     if (comm->spread)
         on_host = cq_hosts_collective;
+    else if (!comm->gpu && !comm->group.trace)
+        CQ_NOTE(comm->group.is_plain, true);
     if (when.kind == CLIQ_WHEN_STREAM)
         return queue(comm, call, on_host, when.arg);
     struct cq_device_buffer buffers[CQ_BUFFERS] = {{0}};
@@ -107,5 +127,5 @@ cliq_status cq_dispatch_slowly(cliq_comm *comm, const struct cq_call *call, cq_h
         return cq_collective_end(comm, submit(comm, call, on_host, buffers, when.arg));
     }
     CQ_TRY(cq_collective_begin(comm));
-    return cq_collective_end(comm, cq_run_where_it_lies(comm, call, on_host, buffers));
+    return cq_collective_end(comm, run(comm, call, on_host, buffers));
 }

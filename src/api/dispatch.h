@@ -56,8 +56,13 @@ cliq_status cq_dispatch_slowly(cliq_comm *comm, const struct cq_call *call, cq_h
 
 CQ_INLINE cliq_status cq_dispatch(cliq_comm *comm, const struct cq_call *call, cq_host_collective *on_host,
                                   cliq_when when) {
-    if (when.kind != CLIQ_WHEN_NOW || comm->gpu || comm->spread)
-        return cq_dispatch_slowly(comm, call, on_host, when);
-    CQ_TRY(cq_collective_begin(comm));
-    return cq_collective_end(comm, cq_host_run(&comm->host, on_host, call));
+    /* As cq_collective_begin, but whatever is unusual is left to the slow way. */
+    if (CQ_LIKELY(when.kind == CLIQ_WHEN_NOW && CQ_PEEK(comm->group.is_plain) &&
+                  !atomic_exchange_explicit(&comm->is_in_collective, true, memory_order_acquire))) {
+        if (CQ_LIKELY(!atomic_load_explicit(&comm->collectives.unfinished, memory_order_acquire) &&
+                      !cq_fault(&comm->group)))
+            return cq_collective_end(comm, cq_host_run(&comm->host, on_host, call));
+        cq_collective_end(comm, CLIQ_OK);
+    }
+    return cq_dispatch_slowly(comm, call, on_host, when);
 }

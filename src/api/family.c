@@ -6,6 +6,7 @@
 
 #include "base/machine.h"
 #include "boot/keeper.h"
+#include "boot/trace.h"
 
 static cliq_status check_member(const void *context, int rank) {
     const struct cq_members *members = context;
@@ -18,6 +19,35 @@ static cliq_status check_member(const void *context, int rank) {
     return CLIQ_OK;
 }
 
+/* These can end a host's set-up before the other hosts would hear of it. */
+static bool is_shortage(cliq_status status) {
+    return status == CLIQ_ERR_MEMORY || status == CLIQ_ERR_LIMIT || status == CLIQ_ERR_SYSTEM;
+}
+
+struct vigil {
+    const struct cq_members *members;
+    uint64_t faulted_since;
+};
+
+/* Until a child's hosts are connected, only the parent can carry bad news between them. Its fault may also
+ * come from a rank that is done with the child's set-up, so that gets time to end by itself. */
+static cliq_status oversee_hosts(void *context) {
+    struct vigil *vigil = context;
+    cliq_comm *parent = vigil->members->parent;
+    const cliq_status status = cq_fault_check(&parent->group);
+    for (int rank = 0; rank < vigil->members->count; rank++) {
+        const int member = vigil->members->rank[rank];
+        const int local = cq_local_rank(parent, member);
+        if (local != CQ_NOBODY && cq_has_crashed(&parent->group, local))
+            return cq_raise_gone(&parent->group, local, "a new communicator");
+        if (status == CLIQ_ERR_PEER && cq_fault(&parent->group)->rank == member)
+            return status;
+    }
+    if (status != CLIQ_OK && !vigil->faulted_since)
+        vigil->faulted_since = cq_now();
+    return is_shortage(status) || cq_now() - vigil->faulted_since > CQ_SECOND ? status : CLIQ_OK;
+}
+
 cliq_status cq_create_child(const struct cq_members *members, const unsigned char name[16],
                             cliq_options options, cliq_comm **child) {
     const cliq_comm *parent = members->parent;
@@ -25,7 +55,7 @@ cliq_status cq_create_child(const struct cq_members *members, const unsigned cha
     memcpy(seat.id.name, name, sizeof seat.id.name);
     seat.size = members->count;
     seat.overseer = members->overseer;
-    seat.check_rank = members->overseer.check ? NULL : check_member;
+    seat.check_rank = members->outlives_faults ? NULL : check_member;
     seat.context = members;
     for (int rank = 0; rank < members->count; rank++)
         seat.rank = members->rank[rank] == parent->rank ? rank : seat.rank;
@@ -34,6 +64,20 @@ cliq_status cq_create_child(const struct cq_members *members, const unsigned cha
     CQ_TRY(cq_comm_create_child(&seat, &options, (struct cq_descent){parent, members->rank}, child));
     cq_keeper_end_oversight(&(*child)->group);
     return CLIQ_OK;
+}
+
+static cliq_status create_part(struct cq_members members, const unsigned char name[16], cliq_options options,
+                               cliq_comm **part) {
+    cliq_comm *parent = members.parent;
+    struct vigil vigil = {&members};
+    if (!parent->spread)
+        return cq_create_child(&members, name, options, part);
+    members.overseer = (struct cq_overseer){oversee_hosts, &vigil};
+    const cliq_status status = cq_create_child(&members, name, options, part);
+    if (is_shortage(status))
+        return cq_raise(&parent->group, status, parent->rank, 0, "rank %d could not make a communicator: %s",
+                        parent->rank, cq_error());
+    return status;
 }
 
 cliq_status cq_check_child_call(const cliq_comm *comm, const cliq_options *given, cliq_options *options,
@@ -80,7 +124,7 @@ static cliq_status divide(cliq_comm *comm, int color, int key, const cliq_option
         qsort(wishes, (size_t)members.count, sizeof *wishes, compare_wishes);
         for (int rank = 0; rank < members.count; rank++)
             ranks[rank] = wishes[rank].rank;
-        status = cq_create_child(&members, wishes->name, *options, part);
+        status = create_part(members, wishes->name, *options, part);
     }
     free(wishes);
     return status;
@@ -95,7 +139,10 @@ static cliq_status split(cliq_comm *comm, int color, int key, const cliq_options
     CQ_TRY(cq_check_child_call(comm, given, &options, part));
     CQ_REQUIRE(color >= CLIQ_NO_COLOR, "color is %d; give 0 or more, or CLIQ_NO_COLOR", color);
     CQ_TRY(cq_collective_begin(comm));
-    return cq_collective_end(comm, divide(comm, color, key, &options, part));
+    cq_trace_begin(comm->group.trace,
+                   (struct cq_traced){CQ_TRACED_COLLECTIVE, cq_signature(CQ_SPLIT, 0, 0, 0),
+                                      cq_collective_number(comm->group.diary) + 1});
+    return cq_collective_end(comm, cq_trace_end(comm->group.trace, divide(comm, color, key, &options, part)));
 }
 
 cliq_status cliq_comm_split(cliq_comm *comm, int color, int key, const cliq_options *options,
@@ -156,8 +203,8 @@ static cliq_status make_subset(cliq_comm *comm, const int *ranks, size_t count, 
     CQ_TRY(check_list(comm, ranks, count, &name[0]));
     CQ_TRY(cq_fault_check(&comm->group));
 
-    CQ_TRY(cq_create_child(&(struct cq_members){comm, (int)count, ranks}, (const unsigned char *)name,
-                           options, result));
+    CQ_TRY(create_part((struct cq_members){comm, (int)count, ranks}, (const unsigned char *)name, options,
+                       result));
     const cliq_status verdict = check_order(*result);
     if (verdict != CLIQ_OK) {
         cliq_comm_free(*result);

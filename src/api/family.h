@@ -7,7 +7,8 @@ struct cq_members {
     cliq_comm *parent;
     int count;
     const int *rank;             /* in the parent, in the new order */
-    struct cq_overseer overseer; /* without one, set-up ends at the parent's fault */
+    struct cq_overseer overseer; /* optional */
+    bool outlives_faults;        /* of the parent */
 };
 
 cliq_status cq_check_child_call(const cliq_comm *comm, const cliq_options *given, cliq_options *options,

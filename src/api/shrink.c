@@ -15,6 +15,7 @@
 #include <string.h>
 
 #include "api/family.h"
+#include "boot/trace.h"
 #include "link/bulletins.h"
 
 /* Time for a listed rank to be found dead after all, or for the cause of a failed step to be found. */
@@ -220,7 +221,7 @@ static cliq_status build(struct shrink *shrink) {
     cliq_comm *fresh;
     const uint64_t name[2] = {comm->salt[0] + key_of(shrink, shrink->view), ~comm->salt[1]};
     CQ_TRY(cq_create_child(
-        &(struct cq_members){comm, shrink->member_count, shrink->members, {check_build, shrink}},
+        &(struct cq_members){comm, shrink->member_count, shrink->members, {check_build, shrink}, true},
         (const unsigned char *)name, shrink->options, &fresh));
     discard_candidate(shrink);
     shrink->candidate = fresh;
@@ -335,7 +336,10 @@ static cliq_status shrink_comm(cliq_comm *comm, const int *drop, size_t count, c
         shrink.candidate_view = shrink.gone + shrink.words;
         shrink.members = (int *)(shrink.candidate_view + shrink.words);
         shrink.accord = (uint8_t *)(shrink.members + size);
-        status = run(&shrink, drop, count, rest);
+        cq_trace_begin(comm->group.trace, (struct cq_traced){CQ_TRACED_SHRINK});
+        CQ_NOTE(comm->group.diary->shrinks_since, cq_roughly_now());
+        status = cq_trace_end(comm->group.trace, run(&shrink, drop, count, rest));
+        CQ_NOTE(comm->group.diary->shrinks_since, 0);
     }
     cq_bulletins_close(&shrink.bulletins);
     free(shrink.own);

@@ -15,6 +15,13 @@ static inline uint64_t cq_now(void) {
     return (uint64_t)now.tv_sec * CQ_SECOND + (uint64_t)now.tv_nsec;
 }
 
+/* A few milliseconds behind cq_now at most, and much cheaper. */
+static inline uint64_t cq_roughly_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    return (uint64_t)now.tv_sec * CQ_SECOND + (uint64_t)now.tv_nsec;
+}
+
 /* Negative seconds, and spans too long to matter, give CQ_NEVER. */
 static inline uint64_t cq_span(double seconds) {
     return seconds < 0 || seconds > 4e9 ? CQ_NEVER : (uint64_t)(seconds * 1e9);

@@ -34,6 +34,8 @@ cliq_status cq_wait(cq_bell *bell, const struct cq_patience *patience, uint64_t 
     uint64_t waited = 0;
     /* The last poll follows the last look at the clock: a waiter that was itself stopped blames nobody. */
     while (waited < span) {
+        if (waited >= patience->spin_until && patience->long_wait && !*patience->long_wait)
+            atomic_store_explicit(patience->long_wait, start, memory_order_relaxed);
         if (waited < patience->spin_until) {
             cq_relax();
         } else if (waited < patience->yield_until) {

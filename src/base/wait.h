@@ -39,6 +39,7 @@ CQ_INLINE void cq_bell_ring(cq_bell *bell) {
 struct cq_patience {
     uint64_t spin_until;
     uint64_t yield_until;
+    _Atomic uint64_t *long_wait; /* if not NULL and 0, gets the start of a wait that outlasts the spinning */
 };
 
 /* Returns CLIQ_PENDING to go on waiting; anything else ends the wait with that status. */

@@ -5,8 +5,8 @@
 #include <stdalign.h>
 
 #include "base/wait.h"
+#include "boot/diary.h"
 #include "boot/job.h"
-#include "boot/signature.h"
 
 #define CQ_PACKET_BYTES 32
 
@@ -29,6 +29,9 @@ struct cq_place {
     size_t cache_bytes[3];
     struct cq_socket_name mailbox;
     struct cq_job_rank job_rank;
+    int32_t pid;   /* only to be shown; it may be of another namespace */
+    int32_t name;  /* the rank's number in the whole communicator */
+    bool is_apart; /* the communicator has ranks on other hosts */
 };
 
 enum cq_letter_channel {
@@ -51,6 +54,8 @@ struct cq_member {
     _Atomic uint32_t edition;        /* of the bulletin; see link/bulletins.c */
     _Atomic uint64_t bulletin[CQ_BULLETIN_WORDS];
 
+    alignas(CQ_APART) struct cq_diary diary;
+
     alignas(CQ_APART) cq_bell bell; /* rung for whatever is addressed to this rank alone */
     _Atomic cq_ranks senders;       /* those that have begun to send it messages */
     /* Letters to this rank, counted by sender. */
@@ -68,3 +73,10 @@ struct cq_board {
     struct cq_slot slot[2 * CQ_MAX_RANKS];
     struct cq_member member[];
 };
+
+/* Ranks keep the board's descriptor open, so that `cliq status` can find it by this label. */
+#define CQ_BOARD_LABEL "cliq-board"
+
+static inline size_t cq_board_bytes(int size) {
+    return sizeof(struct cq_board) + (size_t)size * sizeof(struct cq_member);
+}

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "boot/trace.h"
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct cq_group *groups;
 
@@ -22,7 +24,10 @@ static void forget_groups(void) {
 static void note_exit(int status, void *unused) {
     (void)unused;
     take_lock();
-    for (const struct cq_group *group = groups; status == 0 && group; group = group->next_in_process) {
+    for (const struct cq_group *group = groups; group; group = group->next_in_process) {
+        cq_trace_flush(group->trace);
+        if (status != 0)
+            continue;
         atomic_store(&cq_member(group, group->rank)->has_exited_well, 1);
         if (group->sign_off)
             group->sign_off(group->sign_off_context);

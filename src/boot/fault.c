@@ -2,9 +2,14 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 
 const cliq_fault cq_dropped_fault = {
     CLIQ_ERR_ABORTED, -1, 0, "the other ranks have shrunk the communicator, and go on without this rank"};
+
+const cliq_fault *cq_standing_fault(const struct cq_group *group, uint32_t owner) {
+    return cq_is_dropped(group) ? &cq_dropped_fault : &cq_member(group, (int)owner - 1)->fault;
+}
 
 cliq_status cq_fault_adopt(const cliq_fault *fault) {
     return CQ_FAIL(fault->status, "%.*s", (int)sizeof fault->message - 1, fault->message);
@@ -45,15 +50,34 @@ cliq_status cq_raise_gone(struct cq_group *group, int culprit, const char *call)
                                call);
 }
 
-cliq_status cq_raise_named_late(struct cq_group *group, int name, const char *who, const char *call) {
+/* `known` are those of the late ranks that are on this host. */
+static cliq_status raise_late(struct cq_group *group, int name, const char *who, cq_ranks known,
+                              const char *call) {
+    char whereabouts[240] = "";
+    for (size_t length = 0; known; known &= known - 1) {
+        const int rank = cq_lowest_rank(known);
+        const struct cq_phrase entry = cq_phrase("; rank %d %s", group->name[rank],
+                                                 cq_diary_phrase(&cq_member(group, rank)->diary).text);
+        if (length + strlen(entry.text) >= sizeof whereabouts)
+            break;
+        length = (size_t)(stpcpy(whereabouts + length, entry.text) - whereabouts);
+    }
     return cq_raise(group, CLIQ_ERR_TIMEOUT, name, 0,
-                    "%s kept %s waiting for %g s; if that is expected, raise CLIQ_TIMEOUT", who, call,
-                    cq_seconds(group->seat.timeout));
+                    "%s kept %s waiting for %g s%s; if that is expected, raise CLIQ_TIMEOUT", who, call,
+                    cq_seconds(group->seat.timeout), whereabouts);
+}
+
+cliq_status cq_raise_named_late(struct cq_group *group, int name, const char *who, const char *call) {
+    cq_ranks known = 0;
+    for (int rank = 0; rank < group->size; rank++)
+        known |= group->name[rank] == name ? cq_rank_bit(rank) : 0;
+    return raise_late(group, name, who, known, call);
 }
 
 cliq_status cq_raise_late(struct cq_group *group, cq_ranks missing, const char *call) {
-    return cq_raise_named_late(group, group->name[cq_lowest_rank(missing)],
-                               cq_named_ranks_phrase(missing, group->name).text, call);
+    return raise_late(group, group->name[cq_lowest_rank(missing)],
+                      cq_named_ranks_phrase(missing, group->name).text, missing & cq_all_ranks(group->size),
+                      call);
 }
 
 cliq_status cq_raise_named_mismatch(struct cq_group *group, const char *where, int name,

@@ -10,12 +10,13 @@ static inline bool cq_is_dropped(const struct cq_group *group) {
 /* What a rank that a shrink has dropped sees in place of the fault. */
 extern const cliq_fault cq_dropped_fault;
 
+__attribute__((returns_nonnull, pure)) const cliq_fault *cq_standing_fault(const struct cq_group *group,
+                                                                           uint32_t owner);
+
 /* NULL if there is none. */
 static inline const cliq_fault *cq_fault(const struct cq_group *group) {
     const uint32_t owner = atomic_load_explicit(&group->board->fault_owner, memory_order_acquire);
-    if (CQ_LIKELY(!owner))
-        return NULL;
-    return cq_is_dropped(group) ? &cq_dropped_fault : &cq_member(group, (int)owner - 1)->fault;
+    return CQ_UNLIKELY(owner) ? cq_standing_fault(group, owner) : NULL;
 }
 
 /* Returns the fault's status, and makes its message the thread's error. */

@@ -1,25 +1,24 @@
 #include "boot/group.h"
 
 #include <string.h>
+#include <unistd.h>
 
 #include "base/machine.h"
 #include "base/shared.h"
 #include "boot/exit.h"
 #include "boot/keeper.h"
-
-static size_t board_bytes(int size) {
-    return sizeof(struct cq_board) + (size_t)size * sizeof(struct cq_member);
-}
+#include "boot/trace.h"
 
 static cliq_status create_board(int size, int *fd) {
-    CQ_TRY(cq_shared_create("cliq-board", board_bytes(size), fd));
-    return cq_shared_commit(*fd, 0, board_bytes(size));
+    CQ_TRY(cq_shared_create(CQ_BOARD_LABEL, cq_board_bytes(size), fd));
+    return cq_shared_commit(*fd, 0, cq_board_bytes(size));
 }
 
-static cliq_status take_place(struct cq_group *group, int board_fd) {
+static cliq_status take_place(struct cq_group *group) {
     void *board;
-    CQ_TRY(cq_shared_map(board_fd, board_bytes(group->size), &board));
+    CQ_TRY(cq_shared_map(group->board_fd, cq_board_bytes(group->size), &board));
     group->board = board;
+    group->diary = &cq_member(group, group->rank)->diary;
 
     struct cq_place *place = &cq_member(group, group->rank)->place;
     if (sched_getaffinity(0, sizeof place->processors, &place->processors) != 0)
@@ -28,6 +27,9 @@ static cliq_status take_place(struct cq_group *group, int board_fd) {
     for (int level = 1; level <= (int)CQ_COUNT_OF(place->cache_bytes); level++)
         place->cache_bytes[level - 1] = cq_cache_bytes(level);
     place->job_rank = cq_job_own_rank(&group->seat.settings);
+    place->pid = getpid();
+    place->name = group->name[group->rank];
+    place->is_apart = group->seat.names;
     return cq_keeper_start(group);
 }
 
@@ -54,8 +56,8 @@ static void choose_patience(struct cq_group *group) {
     uint64_t awake = group->seat.settings.value[CQ_SET_SPIN];
     if (is_rationed)
         awake = cq_min(awake, spin);
-    group->patience =
-        (struct cq_patience){cq_is_crowded(group, group->rank) ? 0 : cq_min(awake, spin), awake};
+    group->patience = (struct cq_patience){cq_is_crowded(group, group->rank) ? 0 : cq_min(awake, spin), awake,
+                                           &group->diary->message_since};
     group->spins = group->patience.spin_until ? 256 : 0;
 }
 
@@ -64,16 +66,17 @@ cliq_status cq_group_join(struct cq_group *group, const struct cq_seat *seat, cl
         .rank = seat->rank, .size = seat->size, .seat = *seat, .fault_lock = PTHREAD_MUTEX_INITIALIZER};
     for (int rank = 0; rank < seat->size; rank++)
         group->name[rank] = seat->names ? seat->names[rank] : rank;
-    int board_fd = CQ_NO_FD;
+    group->board_fd = CQ_NO_FD;
+    if (own == CLIQ_OK)
+        own = cq_trace_open(seat, &group->trace);
     if (own == CLIQ_OK && seat->rank == 0)
-        own = create_board(seat->size, &board_fd);
+        own = create_board(seat->size, &group->board_fd);
 
     struct cq_star star;
-    cliq_status verdict = cq_star_open(&star, seat, own, &board_fd);
+    cliq_status verdict = cq_star_open(&star, seat, own, &group->board_fd);
     if (verdict == CLIQ_OK)
-        verdict = cq_star_agree(&star, take_place(group, board_fd));
+        verdict = cq_star_agree(&star, take_place(group));
     cq_star_close(&star);
-    cq_close(&board_fd);
     if (verdict != CLIQ_OK) {
         cq_group_close(group);
         return verdict;
@@ -95,13 +98,16 @@ void cq_group_leave(struct cq_group *group) {
 }
 
 void cq_group_close(struct cq_group *group) {
-    if (!group->board)
-        return;
-    cq_group_leave(group);
-    cq_exit_unwatch(group);
-    cq_keeper_stop(group);
-    cq_shared_unmap(group->board, board_bytes(group->size));
+    if (group->board) {
+        cq_group_leave(group);
+        cq_exit_unwatch(group);
+        cq_keeper_stop(group);
+        cq_shared_unmap(group->board, cq_board_bytes(group->size));
+    }
+    cq_close(&group->board_fd);
+    cq_trace_close(group->trace);
     group->board = NULL;
+    group->trace = NULL;
 }
 
 void cq_group_rouse(const struct cq_group *group) {

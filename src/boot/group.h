@@ -13,8 +13,11 @@ struct cq_group {
     int size;
     unsigned spins;           /* looks at a peer's slot before a wait consults the clock */
     uint64_t step;            /* meetings that this rank has entered */
-    uint64_t calls;           /* collectives that it has begun */
-    struct cq_signature call; /* the latest of them */
+    struct cq_diary *diary;   /* its own */
+    struct cq_signature call; /* the latest collective that it has begun */
+    atomic_bool is_plain;     /* known to have one host, no GPU and no trace, so that calls need no detour */
+    struct cq_trace *trace;   /* or NULL */
+    int board_fd;
     struct cq_patience patience;
     struct cq_seat seat;
     pthread_mutex_t fault_lock;

@@ -17,9 +17,8 @@ static cliq_status check_signature(struct cq_group *group, int rank) {
     const struct cq_signature theirs = cq_peer_slot(group, rank)->signature;
     if (cq_signatures_equal(theirs, group->call))
         return CLIQ_OK;
-    /* Set-up was call 1, so this numbers the program's own collectives from 1. */
-    return cq_raise_mismatch(group, cq_phrase("collective %" PRIu64, group->calls - 1).text, group->rank,
-                             group->call, rank, theirs);
+    return cq_raise_mismatch(group, cq_phrase("collective %" PRIu64, cq_collective_number(group->diary)).text,
+                             group->rank, group->call, rank, theirs);
 }
 
 static cliq_status take_attendance(void *context) {
@@ -53,8 +52,13 @@ static void abandon(struct cq_group *group) {
 
 cliq_status cq_meet_slowly(struct cq_group *group) {
     struct attendance attendance = {group, cq_all_ranks(group->size) & ~cq_rank_bit(group->rank)};
+    const uint64_t outer_wait = CQ_PEEK(group->diary->waits_since);
+    CQ_NOTE(group->diary->waits_since, outer_wait ? outer_wait : cq_roughly_now());
+    CQ_NOTE(group->diary->awaited_step, group->step);
     cliq_status status =
         cq_wait(&group->board->bell, &group->patience, group->seat.timeout, take_attendance, &attendance);
+    CQ_NOTE(group->diary->awaited_step, 0);
+    CQ_NOTE(group->diary->waits_since, outer_wait);
     if (status == CLIQ_PENDING)
         status = cq_raise_late(group, attendance.missing, call_phrase(group).text);
     if (status == CLIQ_OK)

@@ -26,7 +26,7 @@ CQ_INLINE const struct cq_slot *cq_peer_slot(const struct cq_group *group, int r
 
 CQ_INLINE void cq_call_begin(struct cq_group *group, struct cq_signature call) {
     group->call = call;
-    group->calls++;
+    cq_diary_note(&group->diary->collectives, call);
 }
 
 CQ_INLINE bool cq_has_arrived(const struct cq_group *group, int rank) {

@@ -1,0 +1,14 @@
+/* Stands between the static library and the C library, by the linker's --wrap. */
+#pragma once
+
+#include <stdatomic.h>
+
+/* Makes the process's `nth` allocation or system call from now fail, and then sets `*has_failed`. With 0,
+ * none fails. */
+void fail_call(long nth, atomic_bool *has_failed);
+
+struct holdings {
+    long allocations, threads;
+};
+
+struct holdings holdings(void);
