@@ -8,6 +8,7 @@ function(add_example source)
 endfunction()
 
 add_example(hello.c)
+add_example(kv_cache.c)
 add_example(language_model/train.c)
 if(CLIQ_HAS_CUDA)
   add_example(language_model/train_gpu.cu)

@@ -13,6 +13,20 @@ else()
                               "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mprfchw")
 endif()
 
+# Only the headers are needed here. With dma-buf, they have all that cliq uses.
+find_file(CLIQ_VERBS_HEADER infiniband/verbs.h)
+if(CLIQ_VERBS_HEADER)
+  file(STRINGS ${CLIQ_VERBS_HEADER} has_verbs REGEX ibv_reg_dmabuf_mr)
+endif()
+option(CLIQ_VERBS "Build the RDMA link if the headers of libibverbs are found" ON)
+if(CLIQ_VERBS AND has_verbs)
+  set(CLIQ_HAS_VERBS ON PARENT_SCOPE)
+  target_sources(cliq_objects PRIVATE link/verbs/adapters.c link/verbs/ports.c link/verbs/rail.c
+                 link/verbs/rail_setup.c)
+else()
+  target_sources(cliq_objects PRIVATE link/verbs/absent.c)
+endif()
+
 if(CLIQ_HAS_CUDA)
   set(image ${CMAKE_CURRENT_BINARY_DIR}/kernels.fatbin)
   file(GLOB kernel_sources CONFIGURE_DEPENDS device/kernels/*)

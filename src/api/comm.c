@@ -41,6 +41,8 @@ bool cq_device_calls_are_idle(cliq_comm *comm) {
 static cliq_status start_relay(cliq_comm *comm) {
     CQ_TRY(cq_comm_duplicate(comm, &(cliq_options){.gpu = CLIQ_GPU_NONE}, &comm->twin));
     comm->blocks_through_host = true;
+    if (comm->spread)
+        comm->twin->spread->hosts.wire_of_puts = comm->messages.wire;
     return cq_comm_agree(comm, cq_relay_start(&comm->streams, &comm->twin->host, &comm->twin->messages));
 }
 
@@ -54,16 +56,20 @@ static cliq_status make_streams(cliq_comm *comm) {
     return verdict;
 }
 
+static cliq_status open_gpu(cliq_comm *comm, int choice, const cliq_comm *parent) {
+    if (!comm->gpu && (!parent || choice != CLIQ_GPU_CURRENT))
+        return cq_gpu_open(choice, &comm->gpu);
+    if (!comm->gpu && (comm->gpu = parent->gpu))
+        cq_gpu_retain(comm->gpu);
+    return CLIQ_OK;
+}
+
 /* A GPU that the options name must work. One that merely was current may fail, which leaves all ranks with
  * host memory alone. */
 static cliq_status set_up_gpu(cliq_comm *comm, int choice, const cliq_comm *parent) {
     struct cq_group *group = &comm->group;
     const bool is_named = choice > CLIQ_GPU_CURRENT;
-    cliq_status own = CLIQ_OK;
-    if (!parent || choice != CLIQ_GPU_CURRENT)
-        own = cq_gpu_open(choice, &comm->gpu);
-    else if ((comm->gpu = parent->gpu))
-        cq_gpu_retain(comm->gpu);
+    cliq_status own = open_gpu(comm, choice, parent);
     cliq_status fatal = is_named ? own : CLIQ_OK;
     if (own == CLIQ_OK && !comm->gpu)
         own = CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "it had no GPU when the communicator was made; make one current "
@@ -119,8 +125,13 @@ static cliq_status set_up_links(cliq_comm *comm) {
         return cq_messages_create(&comm->messages, &comm->mailbox, comm->host.set->stream,
                                   comm->host.stream_from);
     }
+    if (own == CLIQ_OK)
+        own = cq_open_adapters(comm);
+    if (own != CLIQ_OK) /* before anything else can overwrite the message */
+        cq_raise(group, own, comm->rank, 0, "rank %d: %s", comm->rank, cq_error());
     const cliq_status wired = cq_wire_create(group, &spread->id, comm->rank, comm->size, spread->cards,
-                                             spread->port, &comm->messages.wire);
+                                             spread->port, &spread->adapters, &comm->messages.wire);
+    comm->one_sided.wire = spread->hosts.wire_of_puts = comm->messages.wire;
     const cliq_status verdict = cq_host_create(&comm->host, &comm->mailbox, wired == CLIQ_OK ? own : wired);
     if (verdict != CLIQ_OK)
         return cq_raise(group, verdict, comm->rank, 0, "%s", cq_error());
@@ -134,10 +145,14 @@ static cliq_status set_up_links(cliq_comm *comm) {
 static cliq_status set_up(cliq_comm *comm, const cliq_options *options, const struct cq_descent *descent) {
     const cliq_comm *parent = descent->parent;
     cq_call_begin(&comm->group, cq_signature(CQ_SET_UP, 0, 0, 0));
-    CQ_TRY(set_up_links(comm));
-    CQ_TRY(set_up_family(comm, descent));
-    if (comm->spread)
+    if (comm->spread) /* to choose the nearest card; if it fails, so will the later try, which counts */
+        open_gpu(comm, options->gpu, parent);
+    cliq_status status = set_up_links(comm);
+    if (status == CLIQ_OK)
+        status = set_up_family(comm, descent);
+    if (comm->messages.wire)
         cq_wire_end_set_up(comm->messages.wire);
+    CQ_TRY(status);
     comm->multiprocessors =
         options->multiprocessors || !parent ? options->multiprocessors : parent->multiprocessors;
     return set_up_gpu(comm, options->gpu, parent);
@@ -149,6 +164,7 @@ static void close_comm(cliq_comm *comm) {
     if (comm->group.board)
         cq_group_leave(&comm->group); /* ends the wait of a collective in the background */
     cq_messages_close(&comm->messages);
+    cq_one_sided_stop(comm);
     cq_worker_stop(&comm->collectives);
     cq_worker_stop(&comm->callbacks);
     if (comm->has_streams && comm->callbacks.has_thread) /* one may have queued a call just before leaving */
@@ -165,6 +181,7 @@ static void close_comm(cliq_comm *comm) {
         cq_reach_destroy(&comm->reach);
     }
     comm->has_streams = false;
+    cq_one_sided_destroy(comm);
     cq_reap_windows(comm);
     pthread_mutex_unlock(&comm->lock);
 
@@ -207,8 +224,12 @@ cliq_status cq_comm_create(const struct cq_seat *seat, const cliq_options *optio
                         .collectives = CQ_IDLE_WORKER,
                         .callbacks = CQ_IDLE_WORKER,
                         .windows = CQ_EMPTY_DIRECTORY,
+                        .one_sided = {&comm->group, .map = descent.spread ? &descent.spread->hosts.map : NULL,
+                                      .notices = CQ_NO_REGION, .sending = PTHREAD_MUTEX_INITIALIZER,
+                                      .lock = PTHREAD_MUTEX_INITIALIZER},
                         .references = 1,
                         .lock = PTHREAD_MUTEX_INITIALIZER};
+    comm->one_sided.rank = comm->rank;
     cliq_status verdict = cq_group_join(&comm->group, seat, own);
     if (verdict == CLIQ_OK)
         verdict = set_up(comm, options, &descent);

@@ -3,7 +3,7 @@
 
 #include "base/worker.h"
 #include "coll/gpu.h"
-#include "coll/hosts.h"
+#include "coll/proxy.h"
 #include "link/messages.h"
 
 #define CQ_BEYOND_ANY_MEMORY ((size_t)1 << 48)
@@ -13,7 +13,15 @@ struct cq_spread {
     struct cq_id id;
     struct cq_card *cards; /* by rank */
     struct cq_port *port;
+    struct cq_adapters adapters;
     struct cq_hosts hosts;
+};
+
+/* A wire between the ranks of one host. */
+struct cq_loop {
+    struct cq_card cards[CQ_MAX_RANKS];
+    struct cq_port *port;
+    struct cq_wire *wire;
 };
 
 struct cliq_comm {
@@ -27,6 +35,10 @@ struct cliq_comm {
     struct cq_messages messages;
     struct cq_mailbox mailbox;
     struct cq_directory windows;
+    struct cq_one_sided one_sided;
+    struct cq_loop *loop; /* these two are made when first needed */
+    struct cq_proxy *_Atomic proxy;
+    atomic_bool is_closed; /* though windows or requests may still refer to it */
 
     struct cq_gpu *gpu; /* this rank's, or NULL */
     bool has_streams;   /* all ranks have a GPU, and these can work together; else see why_no_streams */
@@ -80,10 +92,7 @@ cliq_status cq_comm_gather(cliq_comm *comm, const void *own, size_t bytes, void 
 
 /* A rank's place among this host's, or CQ_NOBODY if it has none. */
 static inline int cq_local_rank(const cliq_comm *comm, int rank) {
-    if (rank < 0 || rank >= comm->size)
-        return CQ_NOBODY;
-    const struct cq_rank_map *map = comm->spread ? &comm->spread->hosts.map : NULL;
-    return !map ? rank : map->host_of[rank] == map->host_of[comm->rank] ? map->local_rank[rank] : CQ_NOBODY;
+    return rank < 0 || rank >= comm->size ? CQ_NOBODY : cq_neighbour(&comm->one_sided, rank);
 }
 
 cliq_status cq_comm_create_by_id(const cliq_id *id, int rank, int size, const cliq_options *given,
@@ -97,6 +106,13 @@ void cq_comm_release(cliq_comm *comm);
 bool cq_device_calls_are_idle(cliq_comm *comm);
 /* Unmaps the retired windows that nothing needs any more. Called under the lock. */
 void cq_reap_windows(cliq_comm *comm);
+
+/* The first follows the closing of the messages. The second is called under the lock, once the keeper has
+ * stopped. */
+void cq_one_sided_stop(cliq_comm *comm);
+void cq_one_sided_destroy(cliq_comm *comm);
+/* This rank's RDMA ports, if it has any. */
+cliq_status cq_open_adapters(cliq_comm *comm);
 
 CQ_COLD cliq_status cq_fail_no_streams(const cliq_comm *comm);
 CQ_COLD void cq_error_name_call(const char *function);

@@ -88,11 +88,11 @@ static cliq_status find_done(void *context) {
 static cliq_status await(cliq_request *request, uint64_t span) {
     if (atomic_load(&request->is_done))
         return CLIQ_OK;
-    if (request->kind != CQ_COLLECTIVE_REQUEST) {
+    if (request->kind == CQ_SEND_REQUEST || request->kind == CQ_RECEIVE_REQUEST) {
         cq_transfer_await(&request->comm->messages, &request->transfer, span);
         return atomic_load(&request->is_done) ? CLIQ_OK : CLIQ_PENDING;
     }
-    if (span == CQ_NEVER)
+    if (span == CQ_NEVER && request->kind == CQ_COLLECTIVE_REQUEST)
         cq_worker_help(&request->comm->collectives, &request->is_done);
     if (span == 0)
         sched_yield(); /* a loop of tests may share its processor with the background thread */

@@ -3,7 +3,7 @@
 
 #include "api/grouping.h"
 
-enum cq_request_kind { CQ_COLLECTIVE_REQUEST, CQ_SEND_REQUEST, CQ_RECEIVE_REQUEST };
+enum cq_request_kind { CQ_COLLECTIVE_REQUEST, CQ_SEND_REQUEST, CQ_RECEIVE_REQUEST, CQ_ONE_SIDED_REQUEST };
 
 /* The thread that completes a request sets `is_done` under the lock and touches it no further; a thread that
  * frees it takes the lock first. */

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "api/comm.h"
+#include "base/log.h"
 
 static cliq_status make_spread(const struct cq_seat *seat, struct cq_spread **spread) {
     if (!(*spread = calloc(1, sizeof **spread)) ||
@@ -17,8 +18,24 @@ void cq_spread_destroy(struct cq_spread *spread) {
         return;
     cq_hosts_destroy(&spread->hosts);
     cq_port_release(spread->port);
+    cq_adapters_close(&spread->adapters);
     free(spread->cards);
     free(spread);
+}
+
+cliq_status cq_open_adapters(cliq_comm *comm) {
+    const struct cq_settings *settings = &comm->group.seat.settings;
+    struct cq_adapters *adapters = &comm->spread->adapters;
+    if (!(settings->value[CQ_SET_LINKS] & CQ_LINK_VERBS))
+        return CLIQ_OK;
+    const cliq_status status = cq_adapters_open(adapters, settings, comm->gpu, comm->rank);
+    if (status != CLIQ_OK && !(settings->value[CQ_SET_LINKS] & CQ_LINK_TCP))
+        return CQ_FAIL(status, "CLIQ_LINKS leaves out tcp, but %s", cq_error());
+    if (status != CLIQ_OK)
+        cq_log(settings, comm->rank, "TCP in place of RDMA: %s", cq_error());
+    for (int i = 0; i < adapters->count; i++)
+        cq_log(settings, comm->rank, "RDMA through %s", cq_adapter_name(adapters->adapter[i]));
+    return status == CLIQ_ERR_ARGUMENT ? status : CLIQ_OK;
 }
 
 static bool shares_memory(const struct cq_seat *seat) {
@@ -71,9 +88,8 @@ cliq_status cq_comm_create_world(const struct cq_seat *seat, const cliq_options 
 
     struct cq_spread *spread = NULL;
     struct cq_endpoint endpoint = {has_desk ? cq_any_ip : cq_loopback_ip};
-    if (own == CLIQ_OK && !(seat->settings.value[CQ_SET_LINKS] & CQ_LINK_TCP))
-        own = CQ_FAIL(CLIQ_ERR_UNSUPPORTED,
-                      "these ranks need tcp, which CLIQ_LINKS leaves out; this version has no verbs link");
+    if (own == CLIQ_OK && seat->settings.value[CQ_SET_LINKS] == CQ_LINK_SHM)
+        own = CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "these ranks need tcp or verbs, which CLIQ_LINKS leaves out");
     if (own == CLIQ_OK)
         own = make_spread(seat, &spread);
     if (own == CLIQ_OK)

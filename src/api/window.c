@@ -1,17 +1,15 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "api/comm.h"
-#include "memory/signals.h"
+#include "api/window.h"
 
-struct cliq_win {
-    struct cq_window window;
-    struct cq_signals signals; /* for the program's own kernels; made by cliq_win_get_device */
-    cliq_comm *comm;
-    cliq_win *next_retired;
-};
+/* In place of a size in the signature, since the ranks' may differ. */
+#define OWN_MEMORY SIZE_MAX
 
+/* These two are called under the communicator's lock. */
 static void destroy(cliq_win *win) {
+    cq_withdraw(win->comm, &win->exposure);
+    cq_exposure_destroy(&win->exposure);
     cq_region_destroy(&win->window.region);
     cq_signals_destroy(&win->signals);
     cq_graph_ties_release(win->window.ties);
@@ -19,11 +17,15 @@ static void destroy(cliq_win *win) {
 }
 
 void cq_reap_windows(cliq_comm *comm) {
-    if (!comm->retired || !cq_device_calls_are_idle(comm))
+    if (!comm->retired)
         return;
+    if (comm->proxy)
+        cq_proxy_tidy(comm->proxy);
     for (cliq_win **link = &comm->retired; *link;) {
         cliq_win *win = *link;
-        if (comm->has_streams && cq_graph_ties_hold(win->window.ties)) {
+        if (win->exposure.users ||
+            (win->window.ties && comm->has_streams &&
+             (cq_graph_ties_hold(win->window.ties) || !cq_device_calls_are_idle(comm)))) {
             link = &win->next_retired;
         } else {
             *link = win->next_retired;
@@ -37,6 +39,7 @@ static cliq_status prepare(cliq_comm *comm, cliq_space space, cliq_win **win) {
         return cq_fail_memory("a window");
     (*win)->comm = comm;
     (*win)->window.region = CQ_NO_REGION;
+    (*win)->exposure.parts.control = CQ_NO_REGION;
     (*win)->signals = CQ_NO_SIGNALS;
     if (space == CLIQ_DEVICE && !((*win)->window.ties = cq_graph_ties_create()))
         return cq_fail_memory("a window");
@@ -55,25 +58,40 @@ static cliq_status create_region(cliq_comm *comm, size_t bytes, cliq_space space
                                     : cq_region_create_device(region, &comm->reach, bytes, use, own);
 }
 
-static cliq_status create_together(cliq_comm *comm, size_t bytes, cliq_space space, uint64_t flags,
-                                   cliq_win **result) {
+static cliq_status agree_to_register(cliq_comm *comm, cliq_status own) {
+    CQ_TRY(cq_comm_begin(comm, cq_signature(CQ_HOST_WINDOW, OWN_MEMORY, 0, 0)));
+    return cq_agree(&comm->group, own);
+}
+
+/* `options` is NULL for the program's own memory. */
+static cliq_status create_together(cliq_comm *comm, struct cq_exposed what, cliq_space space,
+                                   const cliq_win_options *options, cliq_win **result) {
     pthread_mutex_lock(&comm->lock);
     cq_reap_windows(comm);
     pthread_mutex_unlock(&comm->lock);
 
     cliq_win *win;
-    struct cq_region region;
+    struct cq_region region = CQ_NO_REGION;
     const cliq_status own = prepare(comm, space, &win);
-    const cliq_status verdict =
-        cq_comm_share_verdict(comm, create_region(comm, bytes, space, flags, own, &region));
-    if (verdict != CLIQ_OK || own != CLIQ_OK) {
+    cliq_status verdict = cq_comm_share_verdict(
+        comm, options ? create_region(comm, what.bytes, space, options->flags, own, &region)
+                      : agree_to_register(comm, own));
+    if (!win) {
         cq_region_destroy(&region);
-        if (win)
-            destroy(win);
         return verdict;
     }
     win->window.region = region;
-    cq_directory_add(&comm->windows, &win->window);
+    what.region = options ? &region : NULL;
+    if (verdict == CLIQ_OK)
+        verdict = cq_expose(comm, &win->exposure, &what);
+    if (verdict != CLIQ_OK) {
+        pthread_mutex_lock(&comm->lock);
+        destroy(win);
+        pthread_mutex_unlock(&comm->lock);
+        return verdict;
+    }
+    if (options)
+        cq_directory_add(&comm->windows, &win->window);
     comm->references++;
     *result = win;
     return CLIQ_OK;
@@ -104,7 +122,9 @@ static cliq_status win_create(cliq_comm *comm, size_t bytes, cliq_space space, c
     if (space == CLIQ_DEVICE && !comm->has_streams)
         return cq_fail_no_streams(comm);
     CQ_TRY(cq_collective_begin(comm));
-    return cq_collective_end(comm, create_together(comm, bytes, space, options.flags, win));
+    return cq_collective_end(
+        comm,
+        create_together(comm, (struct cq_exposed){.bytes = bytes, options.rdma_ports}, space, &options, win));
 }
 
 cliq_status cliq_win_create(cliq_comm *comm, size_t bytes, cliq_space space, const cliq_win_options *options,
@@ -112,7 +132,32 @@ cliq_status cliq_win_create(cliq_comm *comm, size_t bytes, cliq_space space, con
     return CQ_RESULT(win_create(comm, bytes, space, options, win));
 }
 
+static cliq_status win_register(cliq_comm *comm, void *memory, size_t bytes, const cliq_win_options *given,
+                                cliq_win **win) {
+    cliq_win_options options;
+    CQ_REQUIRE(win, "win is NULL");
+    *win = NULL;
+    CQ_REQUIRE(comm, "comm is NULL");
+    CQ_REQUIRE(memory || bytes == 0, "memory is NULL, but bytes is %zu", bytes);
+    CQ_REQUIRE(bytes < CQ_BEYOND_ANY_MEMORY, "bytes is %zu, more than any memory holds", bytes);
+    CQ_TRY(cq_read_options(given, &options, sizeof options));
+    CQ_REQUIRE(!options.flags, "options->flags is not 0, but registered memory has no flags");
+    if (comm->gpu)
+        CQ_TRY(cq_buffer_inspect(comm->gpu, &comm->windows, "memory", memory, bytes,
+                                 &(struct cq_device_buffer){0}));
+    CQ_TRY(cq_collective_begin(comm));
+    const struct cq_exposed what = {NULL, memory, bytes, options.rdma_ports};
+    return cq_collective_end(comm, create_together(comm, what, CLIQ_HOST, NULL, win));
+}
+
+cliq_status cliq_win_register(cliq_comm *comm, void *memory, size_t bytes, const cliq_win_options *options,
+                              cliq_win **win) {
+    return CQ_RESULT(win_register(comm, memory, bytes, options, win));
+}
+
 void *cliq_win_ptr(const cliq_win *win, int rank) {
+    if (win && rank == win->comm->rank)
+        return cq_own_part(&win->exposure)->address;
     const int part = win ? cq_local_rank(win->comm, rank) : CQ_NOBODY;
     return part == CQ_NOBODY ? NULL : cq_region_part(&win->window.region, part);
 }
@@ -145,7 +190,8 @@ static cliq_status win_get_device(cliq_win *win, cliq_device *device) {
     *device = (cliq_device){0};
     CQ_REQUIRE(win, "win is NULL");
     const struct cq_region *region = &win->window.region;
-    CQ_REQUIRE(region->gpu, "win is a host window; kernels need one made with CLIQ_DEVICE");
+    CQ_REQUIRE(region->gpu,
+               "win is a host window or registered memory; kernels need one made with CLIQ_DEVICE");
     CQ_REQUIRE(win->comm->has_streams, "the window's communicator has been freed");
     if (win->comm->spread)
         return fail_several_hosts("a kernel's view of a window");
@@ -161,12 +207,13 @@ cliq_status cliq_win_get_device(cliq_win *win, cliq_device *device) {
 }
 
 size_t cliq_win_size(const cliq_win *win) {
-    return win ? win->window.region.part_bytes : 0;
+    return win ? cq_own_part(&win->exposure)->bytes : 0;
 }
 
 static cliq_status win_get_handle(const cliq_win *win, int rank, cliq_win_handle *handle) {
     CQ_REQUIRE(win, "win is NULL");
     CQ_REQUIRE(handle, "handle is NULL");
+    CQ_REQUIRE(!win->exposure.parts.is_registered, "win is the program's own memory, which has no handle");
     CQ_TRY(cq_check_local_rank(win->comm, "rank", &rank));
     const struct cq_region *region = &win->window.region;
     *handle =
@@ -184,14 +231,14 @@ cliq_status cliq_win_free(cliq_win *win) {
     if (!win)
         return CLIQ_OK;
     cliq_comm *comm = win->comm;
-    cq_directory_remove(&comm->windows, &win->window);
+    const bool is_registered = win->exposure.parts.is_registered;
+    if (!is_registered)
+        cq_directory_remove(&comm->windows, &win->window);
     pthread_mutex_lock(&comm->lock);
-    if (win->window.region.gpu) {
-        win->next_retired = comm->retired;
-        comm->retired = win;
-    } else {
-        destroy(win);
-    }
+    if (is_registered)
+        cq_withdraw(comm, &win->exposure);
+    win->next_retired = comm->retired;
+    comm->retired = win;
     cq_reap_windows(comm);
     pthread_mutex_unlock(&comm->lock);
     cq_comm_release(comm);

@@ -1,5 +1,6 @@
 #include "base/parse.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
@@ -168,4 +169,26 @@ uint64_t cq_stir_text(uint64_t sum, const char *text) {
         sum ^= sum >> 29;
     }
     return sum;
+}
+
+static bool is_entry(const char *entry, size_t length, bool is_exact, const char *name, int port) {
+    const char *colon = port ? memchr(entry, ':', length) : NULL;
+    const size_t of_name = colon ? (size_t)(colon - entry) : length;
+    return strncasecmp(name, entry, of_name) == 0 && (!is_exact || strlen(name) == of_name) &&
+           (!colon || strtol(colon + 1, NULL, 10) == port);
+}
+
+bool cq_is_listed(const char *list, const char *name, int port) {
+    static const char separators[] = ", \t\r\n";
+    list += strspn(list, separators);
+    const bool excludes = *list == '^';
+    list += excludes;
+    const bool is_exact = *list == '=';
+    list += is_exact;
+    for (size_t length; (list += strspn(list, separators), length = strcspn(list, separators));
+         list += length) {
+        if (is_entry(list, length, is_exact, name, port))
+            return !excludes;
+    }
+    return excludes;
 }

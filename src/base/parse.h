@@ -17,6 +17,10 @@ bool cq_parse_choice(const char *text, const char *choices, uint64_t *index);
 /* A list of choices, separated by commas or spaces, as one bit for each. */
 bool cq_parse_choices(const char *text, const char *choices, uint64_t *bits);
 
+/* Whether a list such as "eth,ib0" has the start of `name`. After "=" it has whole names, and after "^" those
+ * to leave out. Unless `port` is 0, an entry may end in one, as in "mlx5_0:1". */
+bool cq_is_listed(const char *list, const char *name, int port);
+
 bool cq_is_blank(const char *text);
 /* How many characters must change to turn one into the other, ignoring case. */
 size_t cq_edit_distance(const char *a, size_t a_length, const char *b);

@@ -81,23 +81,14 @@ uint64_t cq_host_key(void) {
                         cq_phrase("%s %ju %u", boot, (uintmax_t)network.st_ino, geteuid()).text);
 }
 
-/* `names` is a list of interfaces, each of which may be the start of a name. */
-static bool is_named(const char *interface, const char *names) {
-    static const char separators[] = ", \t\r\n";
-    for (size_t length; (names += strspn(names, separators), length = strcspn(names, separators));
-         names += length) {
-        if (strncasecmp(interface, names, length) == 0)
-            return true;
-    }
-    return false;
-}
-
 static bool is_usable(const struct ifaddrs *interface, int family, const char *names) {
     if (!interface->ifa_addr || interface->ifa_addr->sa_family != family || !(interface->ifa_flags & IFF_UP))
         return false;
     const struct cq_ip ip = endpoint_of(interface->ifa_addr).ip;
     const bool is_link_local = ip.bytes[0] == 0xfe && (ip.bytes[1] & 0xc0) == 0x80;
-    return !is_link_local && (names ? is_named(interface->ifa_name, names) : !cq_ip_is_loopback(ip));
+    const bool may_be_loopback = names && !strchr(names, '^');
+    return !is_link_local && (may_be_loopback || !cq_ip_is_loopback(ip)) &&
+           (!names || cq_is_listed(names, interface->ifa_name, 0));
 }
 
 cliq_status cq_own_addresses(struct cq_ip *ips, size_t most, size_t *count) {

@@ -171,6 +171,7 @@ cliq_status cq_hosts_gather(struct cq_hosts *hosts, void *all, size_t bytes) {
 static cliq_status run_call(struct cq_hosts *hosts, const struct cq_call *call) {
     switch (cq_kind_of(call->signature)) {
     case CQ_BARRIER:
+        CQ_TRY(cq_wire_access(hosts->wire_of_puts, &(struct cq_access){{.peer = CLIQ_ALL_RANKS}, CQ_FLUSH}));
         return cq_hosts_allreduce(hosts, &(struct cq_call){call->signature, .type = CLIQ_BYTE, CLIQ_BOR},
                                   true);
     case CQ_REDUCE: return cq_hosts_allreduce(hosts, call, hosts->map.rank == call->root);

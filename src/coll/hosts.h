@@ -21,7 +21,8 @@ struct cq_hosts {
     struct cq_rank_map map;
     struct cq_host *host;
     struct cq_engine engine;
-    char *work; /* for what a reduction holds that has no place in the caller's buffers */
+    struct cq_wire *wire_of_puts; /* which a barrier flushes */
+    char *work;                   /* for what a reduction holds that has no place in the caller's buffers */
     size_t work_bytes;
 };
 

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "base/machine.h"
 #include "base/parse.h"
 #include "device/cuda_calls.h"
 
@@ -97,6 +98,15 @@ static void restore_capture(int mode) {
     cuda.cuThreadExchangeStreamCaptureMode(&(CUstreamCaptureMode){(CUstreamCaptureMode)mode});
 }
 
+static cliq_status describe_bus(CUdevice device, char *text, size_t room) {
+    int domain, bus, slot;
+    CQ_TRY(CALL(cuDeviceGetAttribute, &domain, CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID, device));
+    CQ_TRY(CALL(cuDeviceGetAttribute, &bus, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID, device));
+    CQ_TRY(CALL(cuDeviceGetAttribute, &slot, CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID, device));
+    snprintf(text, room, "%04x:%02x:%02x.0", (uint16_t)domain, (uint8_t)bus, (uint8_t)slot);
+    return CLIQ_OK;
+}
+
 static cliq_status describe(struct cq_gpu_facts *facts) {
     CUdevice device;
     int can_share;
@@ -111,6 +121,7 @@ static cliq_status describe(struct cq_gpu_facts *facts) {
                 CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, device));
     CQ_TRY(CALL(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device));
     CQ_TRY(CALL(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device));
+    CQ_TRY(describe_bus(device, facts->bus, sizeof facts->bus));
     facts->architecture = 10 * major + minor;
     facts->has_vmm = can_share;
     facts->ordinal = device;
@@ -260,6 +271,17 @@ _Static_assert(sizeof(struct cq_ipc_handle) == sizeof(CUipcMemHandle), "the hand
 
 static cliq_status export_ipc(void *base, struct cq_ipc_handle *handle) {
     return CALL(cuIpcGetMemHandle, (CUipcMemHandle *)handle, device_pointer(base));
+}
+
+static cliq_status export_dmabuf(char *address, size_t bytes, int *fd, uint64_t *offset) {
+    __typeof__(cuMemGetHandleForAddressRange) *export_range;
+    CQ_TRY(cq_library_load(CQ_CUDA_LIBRARY, &(struct cq_symbol){"cuMemGetHandleForAddressRange"}, 1,
+                           (void *)&export_range));
+    *offset = (uintptr_t)address % cq_page_bytes();
+    return check(export_range(fd, device_pointer(address - *offset),
+                              cq_round_up(*offset + bytes, cq_page_bytes()),
+                              CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0),
+                 "cuMemGetHandleForAddressRange");
 }
 
 static cliq_status open_ipc(const struct cq_ipc_handle *handle, void **address) {
@@ -455,6 +477,7 @@ static const struct cq_driver driver_table = {
     .find_mapping = find_mapping,
     .export_mapping = export_mapping,
     .export_ipc = export_ipc,
+    .export_dmabuf = export_dmabuf,
     .open_ipc = open_ipc,
     .close_ipc = close_ipc,
     .enable_peer = enable_peer,

@@ -6,6 +6,7 @@
 struct cq_gpu_facts {
     unsigned char uuid[16]; /* ordinals differ between processes; this does not */
     char name[64];
+    char bus[16]; /* its place on PCI, as in sysfs */
     int ordinal;
     int multiprocessors;
     int hardware_queues; /* streams of one context that can make progress independently */
@@ -111,6 +112,8 @@ struct cq_driver {
     cliq_status (*find_mapping)(const void *address, void **base, size_t *bytes);
     cliq_status (*export_mapping)(void *base, int *fd);
     cliq_status (*export_ipc)(void *base, struct cq_ipc_handle *handle);
+    /* For a network card. The memory starts at `*offset` in the dma-buf. */
+    cliq_status (*export_dmabuf)(char *address, size_t bytes, int *fd, uint64_t *offset);
     cliq_status (*open_ipc)(const struct cq_ipc_handle *handle, void **address);
     void (*close_ipc)(void *address);
     cliq_status (*enable_peer)(void *context); /* lets plain pointers of another context serve in this one */

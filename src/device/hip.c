@@ -140,11 +140,10 @@ static void restore_capture(int mode) {
 /* Cards without a serial number all have the same UUID, so the place on the bus is mixed in. */
 static cliq_status identify(struct cq_gpu_facts *facts) {
     hipUUID uuid = {{0}};
-    char place[sizeof facts->uuid] = {0};
     CQ_TRY(CALL(hipDeviceGetUuid, &uuid, facts->ordinal));
-    CQ_TRY(CALL(hipDeviceGetPCIBusId, place, sizeof place, facts->ordinal));
+    CQ_TRY(CALL(hipDeviceGetPCIBusId, facts->bus, sizeof facts->bus, facts->ordinal));
     for (size_t i = 0; i < sizeof facts->uuid; i++)
-        facts->uuid[i] = (unsigned char)(uuid.bytes[i] ^ place[i]);
+        facts->uuid[i] = (unsigned char)(uuid.bytes[i] ^ facts->bus[i]);
     return CLIQ_OK;
 }
 
@@ -222,6 +221,17 @@ _Static_assert(sizeof(struct cq_ipc_handle) == sizeof(hipIpcMemHandle_t), "the h
 
 static cliq_status export_ipc(void *base, struct cq_ipc_handle *handle) {
     return CALL(hipIpcGetMemHandle, (hipIpcMemHandle_t *)handle, base);
+}
+
+/* The runtime below HIP has had this since ROCm 5.5. */
+static cliq_status export_dmabuf(char *address, size_t bytes, int *fd, uint64_t *offset) {
+    int (*export_range)(const void *address, size_t bytes, int *fd, uint64_t *offset);
+    CQ_TRY(cq_library_load("libhsa-runtime64.so.1", &(struct cq_symbol){"hsa_amd_portable_export_dmabuf"}, 1,
+                           (void *)&export_range));
+    const int result = export_range(address, bytes, fd, offset);
+    return result
+               ? CQ_FAIL(CLIQ_ERR_DEVICE, "hsa_amd_portable_export_dmabuf failed with %#x", (unsigned)result)
+               : CLIQ_OK;
 }
 
 static cliq_status open_ipc(const struct cq_ipc_handle *handle, void **address) {
@@ -464,6 +474,7 @@ static const struct cq_driver driver_table = {
     .find_mapping = find_mapping,
     .export_mapping = export_mapping,
     .export_ipc = export_ipc,
+    .export_dmabuf = export_dmabuf,
     .open_ipc = open_ipc,
     .close_ipc = close_ipc,
     .enable_peer = enable_peer,

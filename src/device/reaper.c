@@ -124,3 +124,11 @@ uint64_t cq_reaper_post(struct cq_reaper *reaper, void (*release)(void *), void 
 bool cq_reaper_has_done(const struct cq_reaper *reaper, uint64_t number) {
     return atomic_load(&reaper->done) >= number;
 }
+
+void cq_release_later(const struct cq_gpu *gpu, void (*release)(void *), void *address) {
+    struct cq_visit visit;
+    if (!cq_reaper_post(gpu->reaper, release, address, 0) && cq_gpu_enter(gpu, &visit) == CLIQ_OK) {
+        release(address);
+        cq_gpu_leave(&visit);
+    }
+}

@@ -27,4 +27,6 @@ void cq_reaper_let_go(struct cq_reaper *reaper);
 /* Has `release(address)` called, and then `host_bytes` unmapped there. Returns a number that grows with each
  * release, or 0 if memory or threads ran out. */
 uint64_t cq_reaper_post(struct cq_reaper *reaper, void (*release)(void *), void *address, size_t host_bytes);
+/* The same for a GPU's reaper; if that cannot take it, at once. */
+void cq_release_later(const struct cq_gpu *gpu, void (*release)(void *), void *address);
 bool cq_reaper_has_done(const struct cq_reaper *reaper, uint64_t number);

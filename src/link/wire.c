@@ -32,8 +32,7 @@ static uint64_t redial(struct cq_wire *wire, uint64_t now) {
     uint64_t next = CQ_NEVER;
     for (struct cq_peer *peer = wire->peers; peer; peer = peer->next) {
         cq_wire_redial(wire, peer, now);
-        if (peer->state == CQ_REDIALLING || peer->state == CQ_EXPECTING || peer->state == CQ_MISSING)
-            next = cq_min(next, peer->redial_at);
+        next = cq_min(next, cq_wire_redial_time(peer));
     }
     return cq_time_left(next);
 }
@@ -42,13 +41,17 @@ static bool is_needed(const struct cq_wire *wire) {
     return wire->spinners == 0 && (wire->sleepers || wire->in_background);
 }
 
-static void await_sockets(struct cq_wire *wire, uint64_t span) {
-    struct pollfd watched[] = {{wire->bell, POLLIN, 0}, {wire->epoll, POLLIN, 0}};
-    const struct timespec length = cq_timespec(span);
+/* Only this thread takes the adapters' events, so none can pass it by. */
+static void await_news(struct cq_wire *wire, uint64_t span) {
+    struct pollfd watched[2 + CQ_MOST_RAILS] = {{wire->bell, POLLIN, 0}, {wire->epoll, POLLIN, 0}};
+    for (int i = 0; i < wire->adapters->count; i++)
+        watched[2 + i] = (struct pollfd){wire->adapters->event_fd[i], POLLIN, 0};
+    const struct timespec length = cq_timespec(cq_wire_arm_rails(wire) ? 0 : span);
     pthread_mutex_unlock(&wire->lock);
-    if (ppoll(watched, CQ_COUNT_OF(watched), &length, NULL) > 0 && watched[0].revents)
+    if (ppoll(watched, 2 + (nfds_t)wire->adapters->count, &length, NULL) > 0 && watched[0].revents)
         eventfd_read(wire->bell, &(eventfd_t){0});
     pthread_mutex_lock(&wire->lock);
+    cq_adapters_take_events(wire->adapters);
 }
 
 static void *tend(void *argument) {
@@ -72,7 +75,7 @@ static void *tend(void *argument) {
         if ((wire->is_thread_resting = keeps_out))
             wait_for(wire, &wire->thread_needed, REST);
         else
-            await_sockets(wire, span);
+            await_news(wire, span);
         wire->is_thread_resting = false;
     }
     pthread_mutex_unlock(&wire->lock);
@@ -94,33 +97,27 @@ static uint64_t pass_on_fault(void *context) {
 
 /* ---- Waiting. All under the lock. ---- */
 
-struct vigil {
-    /* Returns whether the wait is over. */
-    bool (*check)(struct cq_wire *wire, const struct vigil *vigil);
-    struct cq_transfer *transfer[2]; /* either may be NULL */
-    int from, tag;                   /* of a probe; `from` is also where news is likeliest */
-    bool is_patient;
-};
-
 static bool has_ended(const struct cq_transfer *transfer) {
     return !transfer || transfer->status != CLIQ_PENDING;
 }
 
-static bool is_over(struct cq_wire *wire, const struct vigil *vigil) {
+static bool is_over(struct cq_wire *wire, const struct cq_vigil *vigil) {
     if (vigil->check(wire, vigil))
         return true;
     cq_wire_heed_fault(wire);
     return (wire->has_failed || wire->is_closed) && vigil->check(wire, vigil);
 }
 
-/* One call serves the likeliest socket in the time that it takes to ask which are ready. */
-static bool poll_once(struct cq_wire *wire, const struct vigil *vigil, unsigned turn) {
+/* One call serves the likeliest line in the time that it takes to ask which are ready. */
+static bool poll_once(struct cq_wire *wire, const struct cq_vigil *vigil, unsigned turn) {
     struct cq_peer *peer = vigil->from >= 0 ? wire->peer[vigil->from] : NULL;
     const bool suffices = peer && peer->state == CQ_OPEN && has_ended(vigil->transfer[0]) && turn % 16 != 15;
-    return suffices ? cq_wire_read(wire, peer) : cq_wire_serve(wire);
+    if (!suffices)
+        return cq_wire_serve(wire);
+    return peer->rails ? cq_wire_poll_rails(wire, peer) : cq_wire_read_socket(wire, peer);
 }
 
-static bool spin(struct cq_wire *wire, const struct vigil *vigil, uint64_t deadline) {
+static bool spin(struct cq_wire *wire, const struct cq_vigil *vigil, uint64_t deadline) {
     const struct cq_patience *patience = &wire->group->patience;
     uint64_t moved_at = cq_now();
     bool has_come = false;
@@ -140,8 +137,7 @@ static bool spin(struct cq_wire *wire, const struct vigil *vigil, uint64_t deadl
     return has_come;
 }
 
-/* Returns false if `span` has passed first. */
-static bool keep_vigil(struct cq_wire *wire, const struct vigil *vigil, uint64_t span) {
+bool cq_wire_keep_vigil(struct cq_wire *wire, const struct cq_vigil *vigil, uint64_t span) {
     const uint64_t deadline = cq_deadline(span);
     wire->waits++;
     bool has_come = is_over(wire, vigil) || spin(wire, vigil, deadline);
@@ -159,13 +155,13 @@ static bool keep_vigil(struct cq_wire *wire, const struct vigil *vigil, uint64_t
 
 /* ---- The program's messages ---- */
 
-static cliq_status check_open(struct cq_wire *wire) {
+cliq_status cq_wire_check_open(struct cq_wire *wire) {
     if (wire->is_closed)
         return CQ_FAIL(CLIQ_ERR_CANCELLED, "the communicator is being freed");
     return cq_fault_check(wire->group);
 }
 
-static bool check_transfer(struct cq_wire *wire, const struct vigil *vigil) {
+static bool check_transfer(struct cq_wire *wire, const struct cq_vigil *vigil) {
     if (wire->absent && !has_ended(vigil->transfer[1]))
         cq_wire_sweep(wire, cq_now());
     return has_ended(vigil->transfer[1]);
@@ -175,7 +171,8 @@ static bool await_transfer(struct cq_wire *wire, struct cq_transfer *transfer, u
     const struct cq_peer *peer = transfer->peer >= 0 ? wire->peer[transfer->peer] : NULL;
     const int from = peer && !peer->outgoing.first ? peer->rank : CLIQ_ANY_SOURCE;
     transfer->is_awaited = span == CQ_NEVER;
-    const bool is_done = keep_vigil(wire, &(struct vigil){check_transfer, {NULL, transfer}, from}, span);
+    const bool is_done =
+        cq_wire_keep_vigil(wire, &(struct cq_vigil){check_transfer, {NULL, transfer}, from}, span);
     transfer->is_awaited = false;
     return is_done;
 }
@@ -184,7 +181,7 @@ static cliq_status start(struct cq_wire *wire, struct cq_transfer *transfer, boo
                          cliq_message *claimed) {
     const bool is_background = transfer->on_done;
     pthread_mutex_lock(&wire->lock);
-    cliq_status status = check_open(wire);
+    cliq_status status = cq_wire_check_open(wire);
     if (status == CLIQ_OK)
         status = cq_matching_check_claim(&wire->matching[0], claimed);
     if (status == CLIQ_OK) {
@@ -210,6 +207,22 @@ cliq_status cq_wire_receive(struct cq_wire *wire, struct cq_transfer *transfer, 
     return start(wire, transfer, false, claimed);
 }
 
+cliq_status cq_wire_access(struct cq_wire *wire, struct cq_access *access) {
+    const bool is_background = access->transfer.on_done;
+    pthread_mutex_lock(&wire->lock);
+    cliq_status status = cq_wire_check_open(wire);
+    if (status == CLIQ_OK) {
+        cq_wire_start_access(wire, access);
+        call_thread(wire);
+    }
+    if (status == CLIQ_OK && !is_background) {
+        await_transfer(wire, &access->transfer, CQ_NEVER);
+        status = cq_transfer_outcome(wire->group, wire->is_closed, &access->transfer);
+    }
+    pthread_mutex_unlock(&wire->lock);
+    return status;
+}
+
 bool cq_wire_await(struct cq_wire *wire, struct cq_transfer *transfer, uint64_t span) {
     pthread_mutex_lock(&wire->lock);
     const bool is_done = await_transfer(wire, transfer, span);
@@ -224,8 +237,8 @@ void cq_wire_cancel(struct cq_wire *wire, struct cq_transfer *transfer) {
     pthread_mutex_unlock(&wire->lock);
 }
 
-static bool check_probe(struct cq_wire *wire, const struct vigil *vigil) {
-    return check_open(wire) != CLIQ_OK ||
+static bool check_probe(struct cq_wire *wire, const struct cq_vigil *vigil) {
+    return cq_wire_check_open(wire) != CLIQ_OK ||
            cq_find_unexpected(&wire->matching[0], vigil->from, vigil->tag, false) ||
            !cq_wire_check_source(wire, vigil->from, vigil->is_patient, "probe");
 }
@@ -235,8 +248,8 @@ cliq_status cq_wire_probe(struct cq_wire *wire, int from, int tag, uint64_t span
     pthread_mutex_lock(&wire->lock);
     if (from != CLIQ_ANY_SOURCE && !wire->is_closed)
         cq_wire_peer(wire, from);
-    keep_vigil(wire, &(struct vigil){check_probe, {NULL}, from, tag, span != CQ_NEVER}, span);
-    const cliq_status status = check_open(wire);
+    cq_wire_keep_vigil(wire, &(struct cq_vigil){check_probe, {NULL}, from, tag, span != CQ_NEVER}, span);
+    const cliq_status status = cq_wire_check_open(wire);
     cliq_message *message =
         status == CLIQ_OK ? cq_matching_find(&wire->matching[0], from, tag, claimed) : NULL;
     if (message && envelope)
@@ -256,12 +269,12 @@ cliq_status cq_wire_begin_call(struct cq_wire *wire, struct cq_signature call) {
         const cliq_message *early = (const cliq_message *)node;
         cq_wire_compare_call(wire, early->envelope.source, early->envelope.tag, early->call);
     }
-    const cliq_status status = check_open(wire);
+    const cliq_status status = cq_wire_check_open(wire);
     pthread_mutex_unlock(&wire->lock);
     return status;
 }
 
-static bool check_exchange(struct cq_wire *wire, const struct vigil *vigil) {
+static bool check_exchange(struct cq_wire *wire, const struct cq_vigil *vigil) {
     for (int i = 0; wire->absent && i < 2; i++) {
         if (vigil->transfer[i] && !has_ended(vigil->transfer[i]))
             cq_wire_check_source(wire, vigil->transfer[i]->peer, false, cq_wire_call_phrase(wire).text);
@@ -271,12 +284,12 @@ static bool check_exchange(struct cq_wire *wire, const struct vigil *vigil) {
 
 /* Ranks that disagree may each be waiting for a piece that the other never sends, so those that wait long say
  * what they are in. */
-static void await_exchange(struct cq_wire *wire, const struct vigil *vigil) {
+static void await_exchange(struct cq_wire *wire, const struct cq_vigil *vigil) {
     const uint64_t deadline = cq_deadline(wire->group->seat.timeout);
     const struct cq_frame reminder = {CQ_STILL_IN, .tag = cq_call_tag(wire->call_number),
                                       .call = wire->calls[wire->call_number % CQ_CALLS_REMEMBERED]};
     for (uint64_t pause = 20 * CQ_MILLISECOND;
-         !keep_vigil(wire, vigil, cq_min(pause, cq_time_left(deadline)));
+         !cq_wire_keep_vigil(wire, vigil, cq_min(pause, cq_time_left(deadline)));
          pause = cq_min(2 * pause, CQ_SECOND)) {
         const int late = vigil->transfer[!has_ended(vigil->transfer[1])]->peer;
         if (cq_now() >= deadline)
@@ -288,9 +301,10 @@ static void await_exchange(struct cq_wire *wire, const struct vigil *vigil) {
 }
 
 cliq_status cq_wire_exchange(struct cq_wire *wire, struct cq_transfer *send, struct cq_transfer *receive) {
-    const struct vigil vigil = {check_exchange, {send, receive}, receive ? receive->peer : CLIQ_ANY_SOURCE};
+    const struct cq_vigil vigil = {
+        check_exchange, {send, receive}, receive ? receive->peer : CLIQ_ANY_SOURCE};
     pthread_mutex_lock(&wire->lock);
-    cliq_status status = check_open(wire);
+    cliq_status status = cq_wire_check_open(wire);
     for (int i = 1; status == CLIQ_OK && i >= 0; i--) {
         struct cq_transfer *transfer = vigil.transfer[i];
         if (!transfer)
@@ -313,15 +327,23 @@ cliq_status cq_wire_exchange(struct cq_wire *wire, struct cq_transfer *send, str
 /* ---- Coming and going ---- */
 
 /* Closing a socket while the peer is sending resets it, which drops what has yet to reach the peer's host. */
+static bool has_delivered_to(const struct cq_peer *peer) {
+    int unacknowledged = 0;
+    if (peer->rails)
+        return cq_wire_settle_rails(peer) &&
+               (!peer->outgoing.first || cq_rail_status(peer->rail[0]) != CLIQ_OK);
+    return peer->cannot_write || (!peer->outgoing.first && (ioctl(peer->fd, SIOCOUTQ, &unacknowledged) != 0 ||
+                                                            unacknowledged <= (int)sizeof(struct cq_frame)));
+}
+
 static bool has_delivered(const struct cq_wire *wire) {
+    bool has_all = true;
     for (const struct cq_peer *peer = wire->peers; peer; peer = peer->next) {
-        int unacknowledged = 0;
-        if (peer->fd != CQ_NO_FD && peer->state == CQ_OPEN && !peer->cannot_write &&
-            (peer->outgoing.first || (ioctl(peer->fd, SIOCOUTQ, &unacknowledged) == 0 &&
-                                      unacknowledged > (int)sizeof(struct cq_frame))))
-            return false;
+        /* A peer that has been greeted may take the line to be open, and its closing for a crash. */
+        has_all &= peer->state != CQ_GREETING &&
+                   (peer->fd == CQ_NO_FD || peer->state != CQ_OPEN || has_delivered_to(peer));
     }
-    return true;
+    return has_all;
 }
 
 static void leave(struct cq_wire *wire, bool was_freed) {
@@ -329,6 +351,7 @@ static void leave(struct cq_wire *wire, bool was_freed) {
     if (!wire->is_closed) {
         cq_wire_heed_fault(wire);
         wire->is_closed = true;
+        wire->was_freed = was_freed;
         if (!wire->has_failed)
             cq_wire_fail_all(wire, CLIQ_ERR_CANCELLED);
         cq_wire_tell_all(wire, (struct cq_frame){CQ_FAREWELL, .tag = was_freed}, NULL);
@@ -367,7 +390,8 @@ static cliq_status set_up(struct cq_wire *wire) {
 }
 
 cliq_status cq_wire_create(struct cq_group *group, const struct cq_id *id, int rank, int size,
-                           const struct cq_card *cards, struct cq_port *port, struct cq_wire **result) {
+                           const struct cq_card *cards, struct cq_port *port,
+                           const struct cq_adapters *adapters, struct cq_wire **result) {
     struct cq_wire *wire = malloc(sizeof *wire);
     if (!wire)
         return cq_fail_memory("a communicator");
@@ -379,6 +403,7 @@ cliq_status cq_wire_create(struct cq_group *group, const struct cq_id *id, int r
                              size,
                              cards,
                              port,
+                             adapters,
                              {.answer = cq_wire_answer, wire},
                              {pass_on_fault, wire},
                              credit,
@@ -394,12 +419,12 @@ cliq_status cq_wire_create(struct cq_group *group, const struct cq_id *id, int r
     return set_up(wire);
 }
 
-static bool check_tree(struct cq_wire *wire, const struct vigil *vigil) {
+static bool check_tree(struct cq_wire *wire, const struct cq_vigil *vigil) {
     (void)vigil;
     const int neighbours[] = {(wire->rank - 1) / 2, 2 * wire->rank + 1, 2 * wire->rank + 2};
-    for (size_t i = 0; i < CQ_COUNT_OF(neighbours) && !cq_fault(wire->group); i++) {
+    for (size_t i = 0; i < CQ_COUNT_OF(neighbours); i++) {
         const struct cq_peer *peer = neighbours[i] < wire->size ? cq_wire_peer(wire, neighbours[i]) : NULL;
-        if (peer && peer->state != CQ_OPEN && peer->state != CQ_ENDED)
+        if (peer && peer->state != CQ_OPEN && peer->state != CQ_MISSING && peer->state != CQ_ENDED)
             return false;
     }
     return true;
@@ -407,8 +432,12 @@ static bool check_tree(struct cq_wire *wire, const struct vigil *vigil) {
 
 void cq_wire_end_set_up(struct cq_wire *wire) {
     pthread_mutex_lock(&wire->lock);
+    const bool has_failed = cq_fault(wire->group);
+    wire->is_set_up = !has_failed;
+    if (wire->has_thread)
+        cq_wire_keep_vigil(wire, &(struct cq_vigil){check_tree, .from = CLIQ_ANY_SOURCE},
+                           has_failed ? FAREWELL_TIME : wire->group->seat.timeout);
     wire->is_set_up = true;
-    keep_vigil(wire, &(struct vigil){check_tree, .from = CLIQ_ANY_SOURCE}, wire->group->seat.timeout);
     pthread_mutex_unlock(&wire->lock);
 }
 
@@ -431,6 +460,8 @@ void cq_wire_destroy(struct cq_wire *wire) {
         while (peer->outgoing.first)
             free(cq_take_first(&peer->outgoing));
     }
+    while (wire->notices.first)
+        free(cq_take_first(&wire->notices));
     cq_close(&wire->epoll);
     cq_close(&wire->bell);
     free((void *)wire->peer);

@@ -30,6 +30,7 @@ void cq_wire_note_absence(struct cq_wire *wire, int rank, enum cq_presence prese
         cq_wire_tell_all(wire, (struct cq_frame){CQ_CRASH_NOTE, .tag = rank}, NULL);
     }
     pthread_cond_broadcast(&wire->changed);
+    cq_bell_ring(&cq_member(wire->group, wire->group->rank)->bell);
 }
 
 static void blame(struct cq_wire *wire, int rank, const char *call) {
@@ -73,6 +74,30 @@ bool cq_wire_check_source(struct cq_wire *wire, int from, bool is_patient, const
     return deserter < 0;
 }
 
+int cq_wire_find_deserter(struct cq_wire *wire, bool is_patient, bool *has_left) {
+    pthread_mutex_lock(&wire->lock);
+    if (wire->absent && !wire->is_closed)
+        look_for_company(wire);
+    const int deserter = wire->absent ? find_deserter(wire, CLIQ_ANY_SOURCE, is_patient) : -1;
+    *has_left = deserter >= 0 && wire->presence[deserter] == CQ_LEFT;
+    pthread_mutex_unlock(&wire->lock);
+    return deserter;
+}
+
+static void sweep_accesses(struct cq_wire *wire, struct cq_peer *peer, uint64_t now) {
+    const enum cq_presence presence = wire->presence[peer->rank];
+    if (presence == CQ_LEFT || presence == CQ_EXITED)
+        cq_wire_excuse_flushes(wire, peer);
+    const bool is_waiting = peer->to_issue.first || peer->issued.first;
+    if (!is_waiting || !peer->accessing_since)
+        peer->accessing_since = is_waiting ? now : 0;
+    if (is_waiting && presence != CQ_PRESENT)
+        blame(wire, peer->rank, "a one-sided operation");
+    else if (is_waiting && now - peer->accessing_since >= wire->group->seat.timeout)
+        cq_raise_named_late(wire->group, peer->rank, cq_phrase("rank %d", peer->rank).text,
+                            "a one-sided operation");
+}
+
 static const struct cq_transfer *oldest_send(const struct cq_peer *peer) {
     for (const struct cq_node *node = peer->outgoing.first; node && !peer->offered.first; node = node->next) {
         if (((const struct cq_outgoing *)node)->send)
@@ -93,8 +118,11 @@ static void sweep_peer(struct cq_wire *wire, struct cq_peer *peer, uint64_t now)
 }
 
 void cq_wire_sweep(struct cq_wire *wire, uint64_t now) {
-    for (struct cq_peer *peer = wire->peers; peer; peer = peer->next)
+    for (struct cq_peer *peer = wire->peers; peer; peer = peer->next) {
+        cq_wire_check_rails(wire, peer, now);
         sweep_peer(wire, peer, now);
+        sweep_accesses(wire, peer, now);
+    }
     const bool is_patient = !wire->deserted_since || now - wire->deserted_since < CQ_DESERTION_GRACE;
     bool is_deserted = false;
     for (const struct cq_node *node = wire->matching[0].posted.first; wire->absent && node;
@@ -125,6 +153,9 @@ void cq_wire_fail_all(struct cq_wire *wire, cliq_status status) {
         cq_wire_drop_outgoing(wire, peer, status);
         fail_list(wire, &peer->offered, status);
         fail_list(wire, &peer->accepted, status);
+        cq_wire_forget_accesses(peer);
+        fail_list(wire, &peer->issued, status);
+        fail_list(wire, &peer->to_issue, status);
     }
     for (size_t i = 0; i < CQ_COUNT_OF(wire->matching); i++) {
         fail_list(wire, &wire->matching[i].posted, status);

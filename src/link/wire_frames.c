@@ -125,13 +125,12 @@ void cq_wire_compare_call(struct cq_wire *wire, int rank, int32_t tag, struct cq
                                 rank, theirs);
 }
 
-static void refuse_frame(struct cq_wire *wire, const struct cq_peer *peer) {
+void cq_wire_refuse_frame(struct cq_wire *wire, const struct cq_peer *peer) {
     cq_wire_raise_own(wire, CQ_FAIL(CLIQ_ERR_SYSTEM, "rank %d sent a frame of kind %u that makes no sense",
                                     peer->rank, peer->frame.kind));
 }
 
-/* Keeps the frame's data, `length` bytes, in the heap. */
-static void store(struct cq_wire *wire, struct cq_peer *peer, cliq_envelope envelope) {
+void cq_wire_store(struct cq_wire *wire, struct cq_peer *peer, cliq_envelope envelope) {
     const struct cq_frame *frame = &peer->frame;
     if (!(peer->storing = malloc(sizeof *peer->storing + frame->length))) {
         cq_wire_raise_own(wire, cq_fail_memory("a message"));
@@ -163,18 +162,22 @@ static void begin_message(struct cq_wire *wire, struct cq_peer *peer) {
         receive->envelope = envelope;
         fill(peer, receive);
     } else {
-        store(wire, peer, envelope);
+        cq_wire_store(wire, peer, envelope);
     }
 }
 
 static bool makes_sense(const struct cq_wire *wire, const struct cq_frame *frame) {
-    if (frame->kind < CQ_WHOLE || frame->kind > CQ_FAREWELL || frame->is_of_call > 1 || frame->tag < 0)
+    if (frame->kind < CQ_WHOLE || frame->kind > CQ_NOTICES_TAKEN || frame->is_of_call > 1 || frame->tag < 0)
         return false;
     switch (frame->kind) {
     case CQ_WHOLE: return frame->length == frame->bytes && frame->length <= wire->eager_most;
-    case CQ_BODY: return frame->length <= CQ_LONGEST_FRAME;
+    case CQ_BODY:
+    case CQ_WRITE_HERE:
+    case CQ_ANSWER: return frame->length <= CQ_LONGEST_FRAME;
     case CQ_FAULT_NOTE: return frame->length == sizeof(cliq_fault);
     case CQ_CRASH_NOTE: return frame->length == 0 && frame->tag < wire->size;
+    case CQ_READ: return frame->length == 0 && frame->operand <= CQ_LONGEST_FRAME;
+    case CQ_SIGNAL_NOTE: return frame->length == 0 && frame->tag < CLIQ_WIN_CHANNELS;
     default: return frame->length == 0;
     }
 }
@@ -183,7 +186,7 @@ void cq_wire_begin_frame(struct cq_wire *wire, struct cq_peer *peer) {
     struct cq_frame *frame = &peer->frame;
     struct cq_transfer *receive;
     if (!makes_sense(wire, frame)) {
-        refuse_frame(wire, peer);
+        cq_wire_refuse_frame(wire, peer);
         return;
     }
     peer->credit_returned = frame->credit;
@@ -193,12 +196,14 @@ void cq_wire_begin_frame(struct cq_wire *wire, struct cq_peer *peer) {
         return;
     if (frame->kind == CQ_WHOLE || frame->kind == CQ_OFFER)
         begin_message(wire, peer);
+    else if (frame->kind >= CQ_WRITE_HERE)
+        cq_wire_begin_access_frame(wire, peer);
     else if (frame->kind == CQ_FAULT_NOTE)
-        store(wire, peer, (cliq_envelope){0});
+        cq_wire_store(wire, peer, (cliq_envelope){0});
     else if (frame->kind == CQ_BODY && (receive = find_transfer(&peer->accepted, frame->id)))
         fill(peer, receive);
     else if (frame->kind == CQ_BODY)
-        refuse_frame(wire, peer);
+        cq_wire_refuse_frame(wire, peer);
 }
 
 /* A receive may have been posted, or a call begun, while the message was coming. */
@@ -227,7 +232,7 @@ static void adopt_fault(struct cq_wire *wire, cliq_message *note) {
 static void hear_accept(struct cq_wire *wire, struct cq_peer *peer) {
     struct cq_transfer *send = find_transfer(&peer->offered, peer->frame.id);
     if (!send) {
-        refuse_frame(wire, peer);
+        cq_wire_refuse_frame(wire, peer);
         return;
     }
     cq_take_entry(&peer->offered, send);
@@ -241,7 +246,11 @@ void cq_wire_end_frame(struct cq_wire *wire, struct cq_peer *peer) {
     cliq_message *message = peer->storing;
     peer->filling = NULL;
     peer->storing = NULL;
-    if (message) {
+    if (frame->kind >= CQ_WRITE_HERE) {
+        if (!wire->is_closed && !cq_fault(wire->group))
+            cq_wire_end_access_frame(wire, peer, message);
+        free(message);
+    } else if (message) {
         frame->kind == CQ_FAULT_NOTE ? adopt_fault(wire, message) : end_stored_message(wire, peer, message);
     } else if (receive && frame->kind == CQ_WHOLE) {
         finish_receive(wire, receive);

@@ -14,6 +14,16 @@ enum cq_frame_kind {
     CQ_FAULT_NOTE,  /* a cliq_fault */
     CQ_CRASH_NOTE,  /* rank `tag` has crashed */
     CQ_FAREWELL,    /* `tag` is 1 if it freed the communicator, and 0 if it exited */
+
+    /* One-sided. `id` is the window, and `bytes` the offset. */
+    CQ_WRITE_HERE,
+    CQ_READ, /* `operand` bytes; with none it only asks for an answer */
+    CQ_ADD,
+    CQ_SWAP,
+    CQ_ANSWER,        /* to the oldest of those three */
+    CQ_SIGNAL_NOTE,   /* `tag` is the channel */
+    CQ_NOTICE_NOTE,   /* `operand` is the notice */
+    CQ_NOTICES_TAKEN, /* half of CQ_MOST_NOTICES more */
 };
 
 /* Followed by `length` bytes. Hosts are taken to be little-endian, as all that cliq runs on are. */
@@ -26,7 +36,10 @@ struct cq_frame {
     uint32_t id;
     uint64_t bytes;
     uint64_t credit; /* all that the sender has given back so far */
-    struct cq_signature call;
+    union {
+        struct cq_signature call;
+        uint64_t operand;
+    };
 };
 
 enum { CQ_LONGEST_FRAME = 512 << 10, CQ_CALLS_REMEMBERED = 16 };
@@ -37,7 +50,26 @@ struct cq_outgoing {
     const char *data;
     size_t written;           /* of the frame and its data */
     struct cq_transfer *send; /* whose data it is, or NULL */
+    struct cq_access *access; /* likewise */
     char kept[];              /* data of its own */
+};
+
+struct cq_question {
+    struct cq_node node;
+    struct cq_access *access;
+    char *answer;
+    size_t bytes;
+};
+
+struct cq_greeting {
+    struct cq_rail_address address[CQ_MOST_RAILS];
+    uint8_t fabric, rails;
+};
+
+/* The latest put to device memory on a rail, unless `exposure` is NULL. */
+struct cq_probe {
+    const struct cq_exposure *exposure;
+    uint64_t address;
 };
 
 enum cq_line_state {
@@ -47,7 +79,8 @@ enum cq_line_state {
     CQ_ASKING,
     CQ_EXPECTING, /* calls have crossed, and the peer's stands */
     CQ_MISSING,   /* it has gone before a line was open; until `redial_at`, others may yet tell why */
-    CQ_OPEN,
+    CQ_GREETING,
+    CQ_OPEN, /* with rails, even until `redial_at` after its socket has closed */
     CQ_ENDED,
 };
 
@@ -77,6 +110,22 @@ struct cq_peer {
     char *target;
     struct cq_transfer *filling;
     cliq_message *storing;
+    struct cq_exposure *writing_to;
+
+    int rails;
+    struct cq_rail *rail[CQ_MOST_RAILS];
+    struct cq_greeting greeting; /* the peer's */
+    size_t greeting_heard;
+    uint64_t broken_since;
+
+    /* One-sided operations on the peer. */
+    struct cq_list to_issue, issued, questions;
+    uint64_t accessing_since; /* 0 unless they have made no progress since then */
+    size_t bytes_asked, striped, notices_out, notices_taken;
+    /* Puts that have not been flushed. */
+    bool has_framed_puts;
+    unsigned written_rails;
+    struct cq_probe probe[CQ_MOST_RAILS];
 };
 
 struct cq_wire {
@@ -85,6 +134,7 @@ struct cq_wire {
     int rank, size;
     const struct cq_card *cards;
     struct cq_port *port;
+    const struct cq_adapters *adapters;
     struct cq_port_user port_user;
     struct cq_chore chore;
     size_t credit, eager_most;
@@ -94,11 +144,13 @@ struct cq_wire {
     struct cq_peer *peers;
     uint8_t *presence; /* by rank */
     int first_crashed, absent;
-    bool is_set_up, has_failed, is_closed;
+    bool is_set_up, has_failed, is_closed, was_freed;
     struct cq_matching matching[2]; /* the program's, and the collectives' */
     uint32_t call_number;
     struct cq_signature calls[CQ_CALLS_REMEMBERED];
     uint64_t deserted_since;
+    struct cq_exposure *exposures;
+    struct cq_list notices;
 
     int epoll, bell;
     pthread_t thread;
@@ -114,6 +166,21 @@ static inline int32_t cq_call_tag(uint32_t number) {
     return (int32_t)(number & INT32_MAX);
 }
 
+/* ---- wire.c: waiting ---- */
+
+struct cq_vigil {
+    /* Returns whether the wait is over. */
+    bool (*check)(struct cq_wire *wire, const struct cq_vigil *vigil);
+    struct cq_transfer *transfer[2]; /* either may be NULL */
+    int from, tag;                   /* of a probe or a signal; `from` is also where news is likeliest */
+    bool is_patient;
+    void *context;
+};
+
+/* This does wait, and lets go of the lock meanwhile. Returns false if `span` has passed first. */
+bool cq_wire_keep_vigil(struct cq_wire *wire, const struct cq_vigil *vigil, uint64_t span);
+cliq_status cq_wire_check_open(struct cq_wire *wire);
+
 /* ---- wire_lines.c: connections ---- */
 
 /* Starts to connect if that has not been done. NULL after a fault. */
@@ -122,14 +189,64 @@ struct cq_peer *cq_wire_peer(struct cq_wire *wire, int rank);
 bool cq_wire_answer(void *context, int connection, const struct cq_call_card *card);
 void cq_wire_hang_up(struct cq_wire *wire, struct cq_peer *peer);
 void cq_wire_redial(struct cq_wire *wire, struct cq_peer *peer, uint64_t now);
-/* Queues a frame, and writes what the socket takes. Without `send`, the data is copied. */
+/* When it is next due; CQ_NEVER if it is not. */
+uint64_t cq_wire_redial_time(const struct cq_peer *peer);
+void cq_wire_watch(struct cq_wire *wire, struct cq_peer *peer, uint32_t events);
+/* The peer's end of an open line has closed, or its host has dropped off the network. */
+void cq_wire_lose_socket(struct cq_wire *wire, struct cq_peer *peer);
+/* Serves every line, and returns whether anything moved. */
+bool cq_wire_serve(struct cq_wire *wire);
+
+/* ---- wire_bytes.c: frames as a stream of bytes ---- */
+
+/* Queues a frame, and writes what the line takes. Without `send`, the data is copied. */
 void cq_wire_post(struct cq_wire *wire, struct cq_peer *peer, struct cq_frame frame, const void *data,
                   struct cq_transfer *send);
+/* False after a fault. */
+bool cq_wire_post_for_access(struct cq_wire *wire, struct cq_peer *peer, struct cq_frame frame,
+                             const void *data, struct cq_access *access);
+/* The same in two steps, for a caller that fills in the data. NULL after a fault. */
+struct cq_outgoing *cq_wire_make_frame(struct cq_wire *wire, struct cq_frame frame);
+void cq_wire_queue(struct cq_wire *wire, struct cq_peer *peer, struct cq_outgoing *outgoing);
+/* Issues and writes all that can go now. */
+void cq_wire_write(struct cq_wire *wire, struct cq_peer *peer);
 /* Drops what is queued, but for the rest of a frame that has been begun. Their sends end with `status`. */
 void cq_wire_drop_outgoing(struct cq_wire *wire, struct cq_peer *peer, cliq_status status);
-/* These return whether anything moved. The first reads from one peer, and the second serves every socket. */
-bool cq_wire_read(struct cq_wire *wire, struct cq_peer *peer);
-bool cq_wire_serve(struct cq_wire *wire);
+/* Returns whether anything moved. */
+bool cq_wire_read_socket(struct cq_wire *wire, struct cq_peer *peer);
+void cq_wire_take_bytes(struct cq_wire *wire, struct cq_peer *peer, const char *bytes, size_t count);
+
+/* ---- wire_rails.c ---- */
+
+void cq_wire_greet(struct cq_wire *wire, struct cq_peer *peer);
+/* CLIQ_PENDING until the line is ready, with rails or without; an error if the socket has closed. */
+cliq_status cq_wire_hear_greeting(struct cq_wire *wire, struct cq_peer *peer);
+/* Gives the rank a rail to its own card, or raises a fault. */
+bool cq_wire_loop_back(struct cq_wire *wire, struct cq_peer *self);
+void cq_wire_drop_rails(struct cq_peer *peer);
+/* These return whether anything moved. After the second has found nothing, news makes an adapter's descriptor
+ * readable. */
+bool cq_wire_poll_rails(struct cq_wire *wire, struct cq_peer *peer);
+bool cq_wire_arm_rails(struct cq_wire *wire);
+/* Whether all that can reach the peer's card has done so. */
+bool cq_wire_settle_rails(const struct cq_peer *peer);
+/* Raises the fault of a rail that has stopped. */
+void cq_wire_check_rails(struct cq_wire *wire, struct cq_peer *peer, uint64_t now);
+
+/* ---- wire_access.c and wire_target.c: one-sided operations ---- */
+
+void cq_wire_start_access(struct cq_wire *wire, struct cq_access *access);
+/* Only for cq_wire_write. */
+void cq_wire_issue(struct cq_wire *wire, struct cq_peer *peer);
+/* One of its unfinished parts is done. */
+void cq_wire_advance_access(struct cq_wire *wire, struct cq_peer *peer, struct cq_access *access);
+/* No answer or completion will touch an access any more. */
+void cq_wire_forget_accesses(struct cq_peer *peer);
+/* For a peer that has ended well, and so has seen all the puts that it wanted. */
+void cq_wire_excuse_flushes(struct cq_wire *wire, struct cq_peer *peer);
+void cq_wire_begin_access_frame(struct cq_wire *wire, struct cq_peer *peer);
+void cq_wire_end_access_frame(struct cq_wire *wire, struct cq_peer *peer, cliq_message *stored);
+void cq_wire_hear_notice(struct cq_wire *wire, struct cq_peer *peer, uint32_t value);
 
 /* ---- wire_frames.c: what frames mean ---- */
 
@@ -139,6 +256,9 @@ void cq_wire_start_receive(struct cq_wire *wire, struct cq_transfer *receive, bo
 void cq_wire_finish(struct cq_wire *wire, struct cq_transfer *transfer, cliq_status status);
 /* A frame of a send has been written. */
 void cq_wire_sent(struct cq_wire *wire, struct cq_peer *peer, struct cq_transfer *send, size_t length);
+void cq_wire_refuse_frame(struct cq_wire *wire, const struct cq_peer *peer);
+/* Keeps the data of the frame that is coming in the heap. */
+void cq_wire_store(struct cq_wire *wire, struct cq_peer *peer, cliq_envelope envelope);
 /* A frame's head has come, and then all of it. */
 void cq_wire_begin_frame(struct cq_wire *wire, struct cq_peer *peer);
 void cq_wire_end_frame(struct cq_wire *wire, struct cq_peer *peer);

@@ -30,15 +30,6 @@ static struct part **find(uint64_t number) {
     return link;
 }
 
-/* Freeing and closing wait for all of the context's work, which may be waiting for a peer. */
-static void release_later(const struct cq_gpu *gpu, void (*release)(void *), void *address) {
-    struct cq_visit visit;
-    if (!cq_reaper_post(gpu->reaper, release, address, 0) && cq_gpu_enter(gpu, &visit) == CLIQ_OK) {
-        release(address);
-        cq_gpu_leave(&visit);
-    }
-}
-
 static void let_go(uint64_t number) {
     pthread_mutex_lock(&lock);
     struct part **link = find(number);
@@ -48,7 +39,7 @@ static void let_go(uint64_t number) {
     pthread_mutex_unlock(&lock);
     if (!unused)
         return;
-    release_later(unused->gpu, unused->gpu->driver->free_plain, unused->address);
+    cq_release_later(unused->gpu, unused->gpu->driver->free_plain, unused->address);
     cq_gpu_release(unused->gpu);
     free(unused);
 }
@@ -125,6 +116,6 @@ void cq_plain_destroy(struct cq_region *region) {
         if (region->allocation[rank])
             let_go(region->allocation[rank]);
         else if (region->part[rank])
-            release_later(region->gpu, region->gpu->driver->close_ipc, region->part[rank]);
+            cq_release_later(region->gpu, region->gpu->driver->close_ipc, region->part[rank]);
     }
 }
