@@ -113,7 +113,11 @@ TEST(random_traffic_arrives_whole_and_in_order) {
     RUN(2, exchange_at_random, .data = &(struct traffic){300, MIB});
     RUN(2, exchange_at_random, .data = &(struct traffic){3000, 100});
     RUN(5, exchange_at_random, .data = &(struct traffic){60, 400 * KIB});
-    RUN(64, exchange_at_random, .data = &(struct traffic){1, 100 * KIB});
+}
+
+TEST(random_traffic_among_many_ranks) {
+    RUN(unless_emulated(64, 4), exchange_at_random,
+        .data = &(struct traffic){unless_emulated(1, 10), 100 * KIB});
 }
 
 TEST(random_traffic_between_threads) {

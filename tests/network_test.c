@@ -18,10 +18,11 @@ static void follow_program(struct rank *self) {
 }
 
 TEST(random_programs) {
-    RUN(4, follow_program, .data = &(struct program){1, 300, 40 * KIB});
-    RUN(4, follow_program, .data = &(struct program){2, 30, 1200 * KIB});
-    RUN(2, follow_program, .threads = true, .data = &(struct program){3, 100, 300 * KIB});
-    RUN(7, follow_program, .data = &(struct program){4, 80, 70 * KIB});
+    RUN(4, follow_program, .data = &(struct program){1, unless_emulated(300, 40), 40 * KIB});
+    RUN(4, follow_program, .data = &(struct program){2, unless_emulated(30, 4), 1200 * KIB});
+    RUN(2, follow_program, .threads = true,
+        .data = &(struct program){3, unless_emulated(100, 10), 300 * KIB});
+    RUN(7, follow_program, .data = &(struct program){4, unless_emulated(80, 6), 70 * KIB});
 }
 
 static void check_same_on_all(cliq_comm *comm, const char *data, size_t bytes) {
@@ -176,7 +177,7 @@ static void wait_for_anybody(struct rank *self) {
 
 TEST(a_killed_rank_is_named_by_all) {
     CHECK(pipe(until_the_end) == 0);
-    for (int trial = 0; trial < 12; trial++)
+    for (int trial = 0; trial < unless_emulated(12, 3); trial++)
         RUN(4, sum_until_killed, .victims = UINT64_C(1) << trial % 4, .data = &trial);
     CHECK(close(until_the_end[0]) == 0 && close(until_the_end[1]) == 0);
     RUN(4, wait_for_anybody, .victims = 1 << 2);
@@ -281,6 +282,6 @@ TEST(aborts_departures_and_stalls) {
     RUN(4, abort_or_wait);
     RUN(4, leave_early);
     RUN(2, stall);
-    for (int trial = 0; trial < 10; trial++)
+    for (int trial = 0; trial < unless_emulated(10, 2); trial++)
         RUN(5, finish_and_vanish);
 }

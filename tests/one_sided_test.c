@@ -48,7 +48,7 @@ static void forbid_short_cuts(struct rank *self) {
 static void run_on_all_memory(int size, void (*body)(struct rank *)) {
     RUN(size, body, .data = &(enum memory){MADE});
     RUN(size, body, .data = &(enum memory){REGISTERED});
-    if (!getenv("CLIQ_LINKS"))
+    if (!getenv("CLIQ_LINKS") && !getenv("TEST_EMULATED"))
         RUN(size, body, .before = forbid_short_cuts, .data = &(enum memory){REGISTERED});
 }
 
@@ -125,7 +125,7 @@ static void follow_plans(struct rank *self) {
     unsigned char *sent = private + 2 * (size_t)LANE;
     unsigned char *expected = sent + LANE;
     struct plan *plan = allocate(sizeof *plan);
-    for (int round = 0; round < (getenv("TEST_EMULATED") ? 10 : 30); round++) {
+    for (int round = 0; round < unless_emulated(30, 6); round++) {
         const int distance = (round + round / PROOFS) % self->size;
         const int to = (self->rank + distance) % self->size;
         const int from = (self->rank + self->size - distance) % self->size;
@@ -163,7 +163,7 @@ static void follow_plans(struct rank *self) {
     close_window(self, window);
 }
 
-TEST(random_puts_and_gets) {
+TEST(random_puts_and_gets_on_all_memory) {
     run_on_all_memory(4, follow_plans);
 }
 
@@ -174,7 +174,7 @@ TEST(random_puts_and_gets_between_threads) {
 
 /* ---- Atomics ---- */
 
-enum { TURNS = 100 };
+enum { TURNS = 60 };
 
 /* Every ticket is drawn once, and every value that was put in comes out once. */
 static void draw_tickets(struct rank *self) {

@@ -134,7 +134,8 @@ static void set_option(int fd, int level, int option, int value) {
     setsockopt(fd, level, option, &value, sizeof value);
 }
 
-/* Probes find a host that has dropped off the network in 8 s, unless data for it is outstanding. */
+/* Probes find a host that has dropped off the network in 8 s. While data is outstanding there are none; see
+ * cq_net_is_cut_off. */
 static void tune(int connection) {
     set_option(connection, IPPROTO_TCP, TCP_NODELAY, 1);
     set_option(connection, SOL_SOCKET, SO_KEEPALIVE, 1);
@@ -198,6 +199,14 @@ int cq_net_outcome(int connection) {
     int error = 0;
     return getsockopt(connection, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error}) == 0 ? error
                                                                                                  : errno;
+}
+
+/* A process that is merely stopped has a kernel that still answers. */
+bool cq_net_is_cut_off(int connection) {
+    struct tcp_info facts;
+    return getsockopt(connection, IPPROTO_TCP, TCP_INFO, &facts, &(socklen_t){sizeof facts}) == 0 &&
+           facts.tcpi_last_ack_recv >= 8000 && facts.tcpi_last_data_recv >= 8000 &&
+           (facts.tcpi_retransmits >= 2 || facts.tcpi_probes >= 2);
 }
 
 struct cq_ip cq_net_own_ip(int connection) {

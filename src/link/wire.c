@@ -360,8 +360,11 @@ static void leave(struct cq_wire *wire, bool was_freed) {
             if (!cq_wire_serve(wire))
                 cq_nap(100 * CQ_MICROSECOND);
         }
-        for (struct cq_peer *peer = wire->peers; peer; peer = peer->next)
+        for (struct cq_peer *peer = wire->peers; peer; peer = peer->next) {
+            if (wire->has_failed)
+                cq_wire_check_rails(wire, peer, cq_now());
             cq_wire_hang_up(wire, peer);
+        }
     }
     pthread_cond_signal(&wire->thread_needed);
     pthread_mutex_unlock(&wire->lock);

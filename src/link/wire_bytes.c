@@ -48,15 +48,20 @@ void cq_wire_take_bytes(struct cq_wire *wire, struct cq_peer *peer, const char *
 bool cq_wire_read_socket(struct cq_wire *wire, struct cq_peer *peer) {
     if (peer->state != CQ_OPEN || peer->fd == CQ_NO_FD)
         return false;
+    if (peer->rails) {
+        if (!cq_wire_hear_on_socket(wire, peer))
+            cq_wire_lose_socket(wire, peer);
+        return true;
+    }
     /* Long data goes straight to its place. */
     const size_t direct =
-        peer->frame_heard == sizeof peer->frame && !peer->rails ? cq_min(peer->room, peer->still_to_come) : 0;
+        peer->frame_heard == sizeof peer->frame ? cq_min(peer->room, peer->still_to_come) : 0;
     const bool is_direct = direct >= sizeof wire->incoming / 8;
     const ssize_t got = recv(peer->fd, is_direct ? peer->target : wire->incoming,
                              is_direct ? direct : sizeof wire->incoming, 0);
     if (got < 0 && (errno == EAGAIN || errno == EINTR))
         return false;
-    if (got <= 0 || peer->rails)
+    if (got <= 0)
         cq_wire_lose_socket(wire, peer);
     else if (is_direct)
         advance_frame(wire, peer, (size_t)got);

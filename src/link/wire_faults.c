@@ -1,10 +1,18 @@
 /* Noticing that a transfer on the wire waits in vain, and passing bad news on. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "link/wire_parts.h"
 
 void cq_wire_raise_own(struct cq_wire *wire, cliq_status status) {
     cq_raise(wire->group, status, wire->rank, 0, "rank %d: %s", wire->rank, cq_error());
+}
+
+void cq_wire_adopt_fault(struct cq_wire *wire, const void *bytes) {
+    cliq_fault fault;
+    memcpy(&fault, bytes, sizeof fault);
+    cq_raise(wire->group, cq_known_error(fault.status), fault.rank, fault.code, "%.*s",
+             (int)sizeof fault.message - 1, fault.message);
 }
 
 struct cq_phrase cq_wire_call_phrase(const struct cq_wire *wire) {
@@ -107,6 +115,11 @@ static const struct cq_transfer *oldest_send(const struct cq_peer *peer) {
 }
 
 static void sweep_peer(struct cq_wire *wire, struct cq_peer *peer, uint64_t now) {
+    if (peer->state == CQ_OPEN && peer->fd != CQ_NO_FD && now >= peer->next_look) {
+        peer->next_look = now + CQ_SECOND / 2;
+        if (cq_net_is_cut_off(peer->fd))
+            cq_wire_lose_socket(wire, peer);
+    }
     const struct cq_transfer *send = oldest_send(peer);
     if (wire->presence[peer->rank] != CQ_PRESENT && (send || peer->accepted.first || peer->filling))
         blame(wire, peer->rank, send ? "send" : "recv");

@@ -221,14 +221,6 @@ static void end_stored_message(struct cq_wire *wire, const struct cq_peer *peer,
         pthread_cond_broadcast(&wire->changed);
 }
 
-static void adopt_fault(struct cq_wire *wire, cliq_message *note) {
-    cliq_fault fault;
-    memcpy(&fault, note->data, sizeof fault);
-    free(note);
-    cq_raise(wire->group, cq_known_error(fault.status), fault.rank, fault.code, "%.*s",
-             (int)sizeof fault.message - 1, fault.message);
-}
-
 static void hear_accept(struct cq_wire *wire, struct cq_peer *peer) {
     struct cq_transfer *send = find_transfer(&peer->offered, peer->frame.id);
     if (!send) {
@@ -250,8 +242,11 @@ void cq_wire_end_frame(struct cq_wire *wire, struct cq_peer *peer) {
         if (!wire->is_closed && !cq_fault(wire->group))
             cq_wire_end_access_frame(wire, peer, message);
         free(message);
+    } else if (message && frame->kind == CQ_FAULT_NOTE) {
+        cq_wire_adopt_fault(wire, message->data);
+        free(message);
     } else if (message) {
-        frame->kind == CQ_FAULT_NOTE ? adopt_fault(wire, message) : end_stored_message(wire, peer, message);
+        end_stored_message(wire, peer, message);
     } else if (receive && frame->kind == CQ_WHOLE) {
         finish_receive(wire, receive);
         give_credit(wire, peer, frame->length);

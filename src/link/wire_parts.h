@@ -93,7 +93,7 @@ struct cq_peer {
     enum cq_presence farewell; /* what it has said or seems to have done; it counts once the line has ended */
     int fd;
     uint32_t watched_events;
-    uint64_t redial_at;
+    uint64_t redial_at, next_look;
 
     struct cq_list outgoing;
     bool is_writing, cannot_write;
@@ -114,9 +114,13 @@ struct cq_peer {
 
     int rails;
     struct cq_rail *rail[CQ_MOST_RAILS];
-    struct cq_greeting greeting; /* the peer's */
-    size_t greeting_heard;
+    union { /* what comes on the socket of a line with rails */
+        struct cq_greeting greeting;
+        cliq_fault fault;
+    };
+    size_t heard_on_socket;
     uint64_t broken_since;
+    bool has_told_on_socket;
 
     /* One-sided operations on the peer. */
     struct cq_list to_issue, issued, questions;
@@ -221,6 +225,8 @@ void cq_wire_take_bytes(struct cq_wire *wire, struct cq_peer *peer, const char *
 void cq_wire_greet(struct cq_wire *wire, struct cq_peer *peer);
 /* CLIQ_PENDING until the line is ready, with rails or without; an error if the socket has closed. */
 cliq_status cq_wire_hear_greeting(struct cq_wire *wire, struct cq_peer *peer);
+/* Returns false if the socket has closed. */
+bool cq_wire_hear_on_socket(struct cq_wire *wire, struct cq_peer *peer);
 /* Gives the rank a rail to its own card, or raises a fault. */
 bool cq_wire_loop_back(struct cq_wire *wire, struct cq_peer *self);
 void cq_wire_drop_rails(struct cq_peer *peer);
@@ -230,7 +236,7 @@ bool cq_wire_poll_rails(struct cq_wire *wire, struct cq_peer *peer);
 bool cq_wire_arm_rails(struct cq_wire *wire);
 /* Whether all that can reach the peer's card has done so. */
 bool cq_wire_settle_rails(const struct cq_peer *peer);
-/* Raises the fault of a rail that has stopped. */
+/* Raises the fault of a rail that has stopped, and tells the peer of any fault then. */
 void cq_wire_check_rails(struct cq_wire *wire, struct cq_peer *peer, uint64_t now);
 
 /* ---- wire_access.c and wire_target.c: one-sided operations ---- */
@@ -277,6 +283,8 @@ void cq_wire_sweep(struct cq_wire *wire, uint64_t now);
 void cq_wire_heed_fault(struct cq_wire *wire);
 void cq_wire_fail_all(struct cq_wire *wire, cliq_status status);
 void cq_wire_tell_all(struct cq_wire *wire, struct cq_frame frame, const void *data);
+/* Raises what a peer has reported. */
+void cq_wire_adopt_fault(struct cq_wire *wire, const void *bytes);
 /* Raises the thread's error as this rank's fault. */
 void cq_wire_raise_own(struct cq_wire *wire, cliq_status status);
 struct cq_phrase cq_wire_call_phrase(const struct cq_wire *wire);

@@ -1,6 +1,6 @@
 /* A line's rails. Where both ranks have cards of one fabric, they swap addresses over the new socket, and
  * then each says that it is ready. From there on frames go over the first rail. The socket stays, since an
- * idle queue pair learns nothing of a death. */
+ * idle queue pair learns nothing of a death, and it carries the fault if a rail stops. */
 #include <errno.h>
 #include <sys/socket.h>
 
@@ -62,7 +62,7 @@ bool cq_wire_loop_back(struct cq_wire *wire, struct cq_peer *self) {
 void cq_wire_greet(struct cq_wire *wire, struct cq_peer *peer) {
     struct cq_greeting own = {.fabric = (uint8_t)wire->adapters->fabric};
     make_rails(wire, peer, wire->adapters->count, &own);
-    peer->greeting_heard = 0;
+    peer->heard_on_socket = 0;
     cq_net_write(peer->fd, &own, sizeof own, 0);
 }
 
@@ -80,18 +80,19 @@ static void answer_greeting(struct cq_wire *wire, struct cq_peer *peer) {
 }
 
 cliq_status cq_wire_hear_greeting(struct cq_wire *wire, struct cq_peer *peer) {
-    const bool has_addresses = peer->greeting_heard == sizeof peer->greeting;
+    const bool has_addresses = peer->heard_on_socket == sizeof peer->greeting;
     unsigned char is_ready = 0;
     const ssize_t got = has_addresses ? recv(peer->fd, &is_ready, 1, 0)
-                                      : recv(peer->fd, (char *)&peer->greeting + peer->greeting_heard,
-                                             sizeof peer->greeting - peer->greeting_heard, 0);
+                                      : recv(peer->fd, (char *)&peer->greeting + peer->heard_on_socket,
+                                             sizeof peer->greeting - peer->heard_on_socket, 0);
     if (got <= 0)
         return got < 0 && (errno == EAGAIN || errno == EINTR) ? CLIQ_PENDING : CLIQ_ERR_PEER;
     if (!has_addresses) {
-        if ((peer->greeting_heard += (size_t)got) == sizeof peer->greeting)
+        if ((peer->heard_on_socket += (size_t)got) == sizeof peer->greeting)
             answer_greeting(wire, peer);
         return CLIQ_PENDING;
     }
+    peer->heard_on_socket = 0;
     if (!is_ready)
         cq_wire_drop_rails(peer);
     cq_log(&wire->group->seat.settings, wire->rank, "queue pairs to rank %d: %d", peer->rank, peer->rails);
@@ -147,12 +148,28 @@ bool cq_wire_settle_rails(const struct cq_peer *peer) {
     return is_settled;
 }
 
+/* The card that was asked for something wrong stops too, but only the other is told why. So that one speaks
+ * first. */
 void cq_wire_check_rails(struct cq_wire *wire, struct cq_peer *peer, uint64_t now) {
     for (int i = 0; peer->state == CQ_OPEN && i < peer->rails; i++) {
         const cliq_status status = cq_rail_status(peer->rail[i]);
         if (status != CLIQ_OK && !peer->broken_since)
             peer->broken_since = now;
-        if (status != CLIQ_OK && now - peer->broken_since >= EXCUSE_TIME)
+        if (status != CLIQ_OK && now - peer->broken_since >= (status == CLIQ_ERR_PEER ? 1 : 8) * EXCUSE_TIME)
             raise_rail_fault(wire, peer, status);
     }
+    if (peer->broken_since && cq_fault(wire->group) && peer->fd != CQ_NO_FD && !peer->has_told_on_socket) {
+        cq_net_write(peer->fd, cq_fault(wire->group), sizeof(cliq_fault), 0);
+        peer->has_told_on_socket = true;
+    }
+}
+
+bool cq_wire_hear_on_socket(struct cq_wire *wire, struct cq_peer *peer) {
+    const ssize_t got = recv(peer->fd, (char *)&peer->fault + peer->heard_on_socket,
+                             sizeof peer->fault - peer->heard_on_socket, 0);
+    if (got > 0 && (peer->heard_on_socket += (size_t)got) == sizeof peer->fault) {
+        peer->heard_on_socket = 0;
+        cq_wire_adopt_fault(wire, &peer->fault);
+    }
+    return got > 0 || (got < 0 && (errno == EAGAIN || errno == EINTR));
 }

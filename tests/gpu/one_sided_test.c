@@ -96,8 +96,11 @@ static void exchange_in_all_ways(struct gpu_rank *g) {
     free_kind(g, PLAIN_MEMORY, plain, PART);
 }
 
-TEST(every_operation_on_every_window) {
-    RUN_GPU(3, exchange_in_all_ways);
+TEST(every_operation_on_every_window_between_processes) {
+    RUN_GPU(unless_emulated(3, 2), exchange_in_all_ways);
+}
+
+TEST(every_operation_on_every_window_between_threads) {
     RUN_GPU(2, exchange_in_all_ways, .threads = true);
 }
 

@@ -110,6 +110,10 @@ size_t mapped_bytes(const char *word) {
     return total;
 }
 
+int unless_emulated(int usual, int emulated) {
+    return getenv("TEST_EMULATED") ? emulated : usual;
+}
+
 bool uses_network(void) {
     return getenv("TEST_HOSTS") || getenv("CLIQ_LINKS");
 }

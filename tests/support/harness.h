@@ -50,6 +50,9 @@ void *allocate_shared(size_t bytes);
 /* Whether the suite's ranks talk over a network, which adds in an order of its own. */
 bool uses_network(void);
 
+/* A number of rounds or ranks, or a smaller one on an emulated processor. */
+int unless_emulated(int usual, int emulated);
+
 double seconds_now(void);
 double processor_seconds(void);
 void sleep_for(double seconds);

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -36,6 +37,11 @@ int host_of(int rank, int size) {
 
 void move_to_host(int host) {
     char path[32];
+    /* Soft-RoCE serves one network namespace only, but ranks of different users count as being apart too. */
+    if (strstr(getenv("TEST_HOSTS"), "by-user")) { /* NOLINT(clang-analyzer-core.NonNullParamChecker) */
+        CHECK(syscall(SYS_setresuid, -1, host, -1) == 0);
+        return;
+    }
     snprintf(path, sizeof path, "/run/netns/host%d", host);
     const int network = open(path, O_RDONLY | O_CLOEXEC);
     CHECK(network >= 0 && setns(network, CLONE_NEWNET) == 0 && close(network) == 0);
