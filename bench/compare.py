@@ -81,7 +81,7 @@ class Runner:
             "bench",
             "--json",
             "--on",
-            where,
+            "host" if where == "tcp" else where,
             "--sizes",
             sizes,
             "--rounds",
@@ -93,6 +93,11 @@ class Runner:
         if peer and peer.launcher:
             return run_json([*peer.launcher, *command, "--join"])
         return run_json([*command, "-n", str(options.ranks)])
+
+    def tcp(self, peer: peers.Peer) -> Report:
+        report = self.bench("tcp", self.options.sizes or HOST_SIZES, peer)
+        private = [row for row in report["rows"] if row["scenario"] == "host-private"]
+        return {**report, "rows": [{**row, "scenario": "tcp-loopback"} for row in private]}
 
     def gloo(self, sizes: list[int]) -> Report:
         with tempfile.TemporaryDirectory() as folder:
@@ -114,7 +119,7 @@ def measure(options: argparse.Namespace) -> Results:
     mpis = peers.find_mpis(options.mpi, options.ranks, folder)
     if not mpis:
         peers.skip("MPI", "none was found; name one with `make bench MPI=PREFIX`")
-    gpu = options.on != "host" and runner.bench("all", "8")["gpu"]
+    gpu = options.on in ("all", "gpu") and runner.bench("all", "8")["gpu"]
     if options.on == "gpu" and not gpu:
         sys.exit("No GPU was found")
     gpu_peers = [*mpis, *peers.find_nccl(folder)] if gpu else []
@@ -124,10 +129,13 @@ def measure(options: argparse.Namespace) -> Results:
 
     for number in range(options.passes):
         print(f"Pass {number + 1} of {options.passes}", file=sys.stderr)
-        if options.on != "gpu":
+        if options.on in ("all", "host"):
             results.start_up_ms.append(runner.bench("host", "8")["start_up_ms"])
             for peer in or_alone(mpis):
                 results.add(runner.bench("host", options.sizes or HOST_SIZES, peer))
+        if options.on in ("all", "tcp"):
+            for tcp_peer in filter(None, map(peers.over_tcp, mpis)):
+                results.add(runner.tcp(tcp_peer))
         if gpu:
             for peer in or_alone(gpu_peers):
                 results.add(runner.bench("gpu", options.sizes or GPU_SIZES, peer))
@@ -178,7 +186,7 @@ def main() -> None:
     parser.add_argument("--build", type=Path, default=Path("build"))
     parser.add_argument("--mpi", type=Path, action="append", default=[], help="the prefix of an MPI")
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--on", choices=("all", "host", "gpu"), default="all")
+    parser.add_argument("--on", choices=("all", "host", "tcp", "gpu"), default="all")
     parser.add_argument("--collectives", default="all", help="as for `cliq bench`")
     parser.add_argument("--sizes", help="as for `cliq bench`")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each contender gets in a pass")

@@ -78,6 +78,15 @@ def find_mpis(prefixes: Sequence[Path], ranks: int, folder: Path) -> list[Peer]:
     return peers
 
 
+def over_tcp(peer: Peer) -> Peer | None:
+    """Open MPI and cliq, both held to TCP on loopback; None for another MPI."""
+    if "^tcp" not in peer.launcher:
+        return None
+    launcher = ["tcp,self" if word == "^tcp" else word for word in peer.launcher]
+    options = ["--mca", "pml", "ob1", "--mca", "btl_tcp_if_include", "lo", "-x", "CLIQ_LINKS=tcp"]
+    return Peer(peer.plugin, launcher + options)
+
+
 def find_nccl(folder: Path) -> list[Peer]:
     nvcc = shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
     plugin = folder / "nccl.so"

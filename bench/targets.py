@@ -12,6 +12,7 @@ LEVEL = 0.9  # for the other collectives with 2 ranks: as fast as the best MPI, 
 SPEEDUP = {
     "host-private": [(KIB, 1.5), (4 * MIB, 2.0), (64 * MIB, 1.5)],
     "host-window": [(KIB, 1.5), (16 * KIB, 2.0), (4 * MIB, 3.0), (64 * MIB, 2.0)],
+    "tcp-loopback": [(16 * KIB, LEVEL), (256 * KIB - 1, 1.0), (64 * MIB, 1.3)],
     "gpu-plain-back-to-back": [(256 * KIB, 4.0), (64 * MIB, 30.0)],
     "gpu-plain-kernel-between": [(256 * KIB, 1.2), (4 * MIB, 5.0), (64 * MIB, 15.0)],
     "gpu-threads-rmsnorm": [(512 * KIB, 1.3)],

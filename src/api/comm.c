@@ -125,12 +125,14 @@ static cliq_status set_up_links(cliq_comm *comm) {
         return cq_messages_create(&comm->messages, &comm->mailbox, comm->host.set->stream,
                                   comm->host.stream_from);
     }
-    if (own == CLIQ_OK)
+    if ((own = cq_wire_make_pipes(&spread->pipes, &comm->mailbox, own)) == CLIQ_OK)
         own = cq_open_adapters(comm);
     if (own != CLIQ_OK) /* before anything else can overwrite the message */
-        cq_raise(group, own, comm->rank, 0, "rank %d: %s", comm->rank, cq_error());
-    const cliq_status wired = cq_wire_create(group, &spread->id, comm->rank, comm->size, spread->cards,
-                                             spread->port, &spread->adapters, &comm->messages.wire);
+        cq_raise(group, own, comm->rank, 0, "%s", cq_error());
+    const cliq_status wired =
+        cq_wire_create(group, &spread->id, comm->rank, comm->size,
+                       (struct cq_wire_means){spread->cards, spread->port, &spread->adapters, &spread->pipes},
+                       &comm->messages.wire);
     comm->one_sided.wire = spread->hosts.wire_of_puts = comm->messages.wire;
     const cliq_status verdict = cq_host_create(&comm->host, &comm->mailbox, wired == CLIQ_OK ? own : wired);
     if (verdict != CLIQ_OK)

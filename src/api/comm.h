@@ -14,6 +14,7 @@ struct cq_spread {
     struct cq_card *cards; /* by rank */
     struct cq_port *port;
     struct cq_adapters adapters;
+    struct cq_region pipes;
     struct cq_hosts hosts;
 };
 

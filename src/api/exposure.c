@@ -24,8 +24,9 @@ static cliq_status start_loop(cliq_comm *comm, struct cq_loop *loop) {
     struct cq_card card = {.endpoint = {cq_loopback_ip}};
     CQ_TRY(cq_agree(group, cq_port_open(&group->seat.id, &card.endpoint, &loop->port)));
     CQ_TRY(cq_gather_small(group, &card, sizeof card, loop->cards));
-    const cliq_status status = cq_agree(group, cq_wire_create(group, &group->seat.id, comm->rank, comm->size,
-                                                              loop->cards, loop->port, &none, &loop->wire));
+    const cliq_status status =
+        cq_agree(group, cq_wire_create(group, &group->seat.id, comm->rank, comm->size,
+                                       (struct cq_wire_means){loop->cards, loop->port, &none}, &loop->wire));
     if (status != CLIQ_OK) /* the keeper holds on to a wire, so there is no second try */
         return cq_raise(group, status, comm->rank, 0, "%s", cq_error());
     cq_wire_end_set_up(loop->wire);

@@ -6,8 +6,9 @@
 #include "base/log.h"
 
 static cliq_status make_spread(const struct cq_seat *seat, struct cq_spread **spread) {
-    if (!(*spread = calloc(1, sizeof **spread)) ||
-        !((*spread)->cards = calloc((size_t)seat->size, sizeof(struct cq_card))))
+    if ((*spread = calloc(1, sizeof **spread)))
+        (*spread)->pipes = CQ_NO_REGION;
+    if (!*spread || !((*spread)->cards = calloc((size_t)seat->size, sizeof(struct cq_card))))
         return cq_fail_memory("a communicator");
     (*spread)->id = seat->id;
     return CLIQ_OK;
@@ -18,6 +19,7 @@ void cq_spread_destroy(struct cq_spread *spread) {
         return;
     cq_hosts_destroy(&spread->hosts);
     cq_port_release(spread->port);
+    cq_region_destroy(&spread->pipes);
     cq_adapters_close(&spread->adapters);
     free(spread->cards);
     free(spread);
@@ -30,12 +32,14 @@ cliq_status cq_open_adapters(cliq_comm *comm) {
         return CLIQ_OK;
     const cliq_status status = cq_adapters_open(adapters, settings, comm->gpu, comm->rank);
     if (status != CLIQ_OK && !(settings->value[CQ_SET_LINKS] & CQ_LINK_TCP))
-        return CQ_FAIL(status, "CLIQ_LINKS leaves out tcp, but %s", cq_error());
+        return CQ_FAIL(status, "rank %d: CLIQ_LINKS leaves out tcp, but %s", comm->rank, cq_error());
+    if (status == CLIQ_ERR_ARGUMENT)
+        return CQ_FAIL(status, "rank %d: %s", comm->rank, cq_error());
     if (status != CLIQ_OK)
         cq_log(settings, comm->rank, "TCP in place of RDMA: %s", cq_error());
     for (int i = 0; i < adapters->count; i++)
         cq_log(settings, comm->rank, "RDMA through %s", cq_adapter_name(adapters->adapter[i]));
-    return status == CLIQ_ERR_ARGUMENT ? status : CLIQ_OK;
+    return CLIQ_OK;
 }
 
 static bool shares_memory(const struct cq_seat *seat) {

@@ -46,10 +46,13 @@ static void await_news(struct cq_wire *wire, uint64_t span) {
     struct pollfd watched[2 + CQ_MOST_RAILS] = {{wire->bell, POLLIN, 0}, {wire->epoll, POLLIN, 0}};
     for (int i = 0; i < wire->adapters->count; i++)
         watched[2 + i] = (struct pollfd){wire->adapters->event_fd[i], POLLIN, 0};
-    const struct timespec length = cq_timespec(cq_wire_arm_rails(wire) ? 0 : span);
+    cq_wire_arm_rails(wire);
+    cq_wire_note_sleep(wire, true);
+    const struct timespec length = cq_timespec(cq_wire_poll_lines(wire) ? 0 : span);
     pthread_mutex_unlock(&wire->lock);
     if (ppoll(watched, 2 + (nfds_t)wire->adapters->count, &length, NULL) > 0 && watched[0].revents)
         eventfd_read(wire->bell, &(eventfd_t){0});
+    cq_wire_note_sleep(wire, false);
     pthread_mutex_lock(&wire->lock);
     cq_adapters_take_events(wire->adapters);
 }
@@ -114,7 +117,7 @@ static bool poll_once(struct cq_wire *wire, const struct cq_vigil *vigil, unsign
     const bool suffices = peer && peer->state == CQ_OPEN && has_ended(vigil->transfer[0]) && turn % 16 != 15;
     if (!suffices)
         return cq_wire_serve(wire);
-    return peer->rails ? cq_wire_poll_rails(wire, peer) : cq_wire_read_socket(wire, peer);
+    return peer->rails || peer->pipes.in ? cq_wire_poll_line(wire, peer) : cq_wire_read_socket(wire, peer);
 }
 
 static bool spin(struct cq_wire *wire, const struct cq_vigil *vigil, uint64_t deadline) {
@@ -329,6 +332,8 @@ cliq_status cq_wire_exchange(struct cq_wire *wire, struct cq_transfer *send, str
 /* Closing a socket while the peer is sending resets it, which drops what has yet to reach the peer's host. */
 static bool has_delivered_to(const struct cq_peer *peer) {
     int unacknowledged = 0;
+    if (peer->pipes.out)
+        return !peer->outgoing.first;
     if (peer->rails)
         return cq_wire_settle_rails(peer) &&
                (!peer->outgoing.first || cq_rail_status(peer->rail[0]) != CLIQ_OK);
@@ -393,8 +398,7 @@ static cliq_status set_up(struct cq_wire *wire) {
 }
 
 cliq_status cq_wire_create(struct cq_group *group, const struct cq_id *id, int rank, int size,
-                           const struct cq_card *cards, struct cq_port *port,
-                           const struct cq_adapters *adapters, struct cq_wire **result) {
+                           struct cq_wire_means means, struct cq_wire **result) {
     struct cq_wire *wire = malloc(sizeof *wire);
     if (!wire)
         return cq_fail_memory("a communicator");
@@ -404,9 +408,10 @@ cliq_status cq_wire_create(struct cq_group *group, const struct cq_id *id, int r
                              *id,
                              rank,
                              size,
-                             cards,
-                             port,
-                             adapters,
+                             means.cards,
+                             means.port,
+                             means.adapters,
+                             means.pipes,
                              {.answer = cq_wire_answer, wire},
                              {pass_on_fault, wire},
                              credit,

@@ -1,5 +1,5 @@
-/* Messages and one-sided operations over TCP and RDMA, for a communicator on several hosts. The program's
- * messages and the collectives' are matched apart.
+/* Messages and one-sided operations for a communicator on several hosts: over TCP or RDMA, and pipes within a
+ * host. The program's messages and the collectives' are matched apart.
  *
  * As in shared memory, a short message goes at once against credit, and a long one is only offered until a
  * receive accepts it. So a rank can always read on, and news of a fault is never stuck behind data that
@@ -18,11 +18,20 @@
 
 struct cq_wire;
 
-/* `group` holds this host's ranks, and the communicator's fault. `cards`, `port` and `adapters` must outlive
- * the wire. Once `*result` is set it must be closed and destroyed, even after an error. */
+/* All must outlive the wire. */
+struct cq_wire_means {
+    const struct cq_card *cards;
+    struct cq_port *port;
+    const struct cq_adapters *adapters;
+    const struct cq_region *pipes; /* may be NULL */
+};
+
+/* A step of set-up among this host's ranks, which returns their verdict. */
+cliq_status cq_wire_make_pipes(struct cq_region *pipes, struct cq_mailbox *mailbox, cliq_status own);
+/* `group` holds this host's ranks, and the communicator's fault. Once `*result` is set it must be closed and
+ * destroyed, even after an error. */
 cliq_status cq_wire_create(struct cq_group *group, const struct cq_id *id, int rank, int size,
-                           const struct cq_card *cards, struct cq_port *port,
-                           const struct cq_adapters *adapters, struct cq_wire **result);
+                           struct cq_wire_means means, struct cq_wire **result);
 /* Waits for this rank's lines of the tree; after a fault, a few seconds at most. From now on, a peer that
  * does not know the communicator has left it, and is not still on its way. */
 void cq_wire_end_set_up(struct cq_wire *wire);

@@ -1,4 +1,4 @@
-/* Frames as a stream of bytes, over a line's socket or its first rail. Those to the rank itself need neither.
+/* Frames as a stream of bytes, over a line's pipe, first rail or socket. Those to the rank itself need none.
  */
 #include <errno.h>
 #include <stdlib.h>
@@ -48,8 +48,8 @@ void cq_wire_take_bytes(struct cq_wire *wire, struct cq_peer *peer, const char *
 bool cq_wire_read_socket(struct cq_wire *wire, struct cq_peer *peer) {
     if (peer->state != CQ_OPEN || peer->fd == CQ_NO_FD)
         return false;
-    if (peer->rails) {
-        if (!cq_wire_hear_on_socket(wire, peer))
+    if (peer->pipes.in || peer->rails) {
+        if (!(peer->pipes.in ? cq_wire_hear_waking(wire, peer) : cq_wire_hear_on_socket(wire, peer)))
             cq_wire_lose_socket(wire, peer);
         return true;
     }
@@ -79,6 +79,8 @@ static size_t write_parts(struct cq_wire *wire, struct cq_peer *peer, struct iov
         cq_wire_take_bytes(wire, peer, parts[1].iov_base, parts[1].iov_len);
         return parts[0].iov_len + parts[1].iov_len;
     }
+    if (peer->pipes.out)
+        return cq_wire_write_pipe(peer, parts, count);
     if (peer->rails)
         return cq_rail_stage_bytes(peer->rail[0], parts, count);
     const ssize_t sent =
@@ -126,8 +128,10 @@ static bool write_frames(struct cq_wire *wire, struct cq_peer *peer) {
         total += sizeof outgoing->frame + outgoing->frame.length - outgoing->written;
     }
     const size_t written = count && !peer->cannot_write ? write_parts(wire, peer, parts, count) : 0;
+    peer->bytes_written += written;
     count_written(wire, peer, written);
-    return written && (written == total || peer->rank == wire->rank);
+    /* A pipe's reader wakes only a writer that has found it full. */
+    return written && (written == total || peer->rank == wire->rank || peer->pipes.out);
 }
 
 void cq_wire_write(struct cq_wire *wire, struct cq_peer *peer) {
@@ -141,7 +145,7 @@ void cq_wire_write(struct cq_wire *wire, struct cq_peer *peer) {
     peer->is_writing = false;
     for (int rail = 0; rail < peer->rails; rail++)
         cq_rail_post(peer->rail[rail]);
-    if (peer->fd != CQ_NO_FD && !peer->rails)
+    if (peer->fd != CQ_NO_FD && !peer->rails && !peer->pipes.out)
         cq_wire_watch(wire, peer, EPOLLIN | (peer->outgoing.first && !peer->cannot_write ? EPOLLOUT : 0U));
 }
 

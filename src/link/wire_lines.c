@@ -52,9 +52,9 @@ static void end_line(struct cq_wire *wire, struct cq_peer *peer, enum cq_presenc
 }
 
 void cq_wire_lose_socket(struct cq_wire *wire, struct cq_peer *peer) {
-    while (cq_wire_poll_rails(wire, peer)) {
+    while (cq_wire_poll_line(wire, peer)) {
     }
-    if (!peer->rails || peer->farewell != CQ_CRASHED || peer->fd == CQ_NO_FD) {
+    if (!peer->rails || peer->pipes.in || peer->farewell != CQ_CRASHED || peer->fd == CQ_NO_FD) {
         end_line(wire, peer, peer->farewell);
         return;
     }
@@ -133,6 +133,7 @@ static struct cq_peer *find_or_add(struct cq_wire *wire, int rank) {
     }
     *peer =
         (struct cq_peer){rank, wire->peers, rank == wire->rank ? CQ_OPEN : CQ_NO_LINE, CQ_CRASHED, CQ_NO_FD};
+    cq_wire_find_pipes(wire, peer);
     return wire->peer[rank] = wire->peers = peer;
 }
 
@@ -156,6 +157,8 @@ static void open_line(struct cq_wire *wire, struct cq_peer *peer) {
     if (wire->is_closed)
         cq_wire_post(wire, peer, (struct cq_frame){CQ_FAREWELL, .tag = wire->was_freed}, NULL, NULL);
     cq_wire_write(wire, peer);
+    if (peer->rails || peer->pipes.in) /* they may have news already */
+        eventfd_write(wire->bell, 1);
 }
 
 static void greet(struct cq_wire *wire, struct cq_peer *peer) {
@@ -166,12 +169,10 @@ static void greet(struct cq_wire *wire, struct cq_peer *peer) {
 
 static void hear_greeting(struct cq_wire *wire, struct cq_peer *peer) {
     const cliq_status status = cq_wire_hear_greeting(wire, peer);
-    if (status == CLIQ_OK) {
+    if (status == CLIQ_OK)
         open_line(wire, peer);
-        eventfd_write(wire->bell, 1); /* its rails may have had news already */
-    } else if (status != CLIQ_PENDING) {
+    else if (status != CLIQ_PENDING)
         plan_redial(wire, peer, CQ_REDIALLING, REDIAL_PAUSE);
-    }
 }
 
 static void ask(struct cq_wire *wire, struct cq_peer *peer) {
@@ -226,11 +227,28 @@ bool cq_wire_answer(void *context, int connection, const struct cq_call_card *ca
     return is_taken;
 }
 
+bool cq_wire_poll_line(struct cq_wire *wire, struct cq_peer *peer) {
+    if (peer->state != CQ_OPEN)
+        return false;
+    const bool has_read = peer->pipes.in && cq_wire_read_pipe(wire, peer);
+    const bool has_completed = peer->rails && cq_wire_poll_rails(wire, peer);
+    const uint64_t written = peer->bytes_written;
+    if (has_completed || (peer->pipes.out && peer->outgoing.first))
+        cq_wire_write(wire, peer);
+    return has_read || has_completed || peer->bytes_written != written;
+}
+
+bool cq_wire_poll_lines(struct cq_wire *wire) {
+    bool moved = false;
+    for (struct cq_peer *peer = wire->adapters->count || wire->group->size > 1 ? wire->peers : NULL; peer;
+         peer = peer->next)
+        moved |= cq_wire_poll_line(wire, peer);
+    return moved;
+}
+
 bool cq_wire_serve(struct cq_wire *wire) {
     struct epoll_event events[16];
-    bool moved = false;
-    for (struct cq_peer *peer = wire->adapters->count ? wire->peers : NULL; peer; peer = peer->next)
-        moved |= cq_wire_poll_rails(wire, peer);
+    const bool moved = cq_wire_poll_lines(wire);
     const int count = epoll_wait(wire->epoll, events, CQ_COUNT_OF(events), 0);
     for (int i = 0; i < count; i++) {
         struct cq_peer *peer = events[i].data.ptr;

@@ -66,6 +66,13 @@ struct cq_greeting {
     uint8_t fabric, rails;
 };
 
+/* All NULL unless the peer shares memory with this rank. */
+struct cq_pipes {
+    struct cq_pipe *in, *out;
+    size_t capacity;
+    const atomic_bool *is_peer_asleep;
+};
+
 /* The latest put to device memory on a rail, unless `exposure` is NULL. */
 struct cq_probe {
     const struct cq_exposure *exposure;
@@ -97,6 +104,7 @@ struct cq_peer {
 
     struct cq_list outgoing;
     bool is_writing, cannot_write;
+    uint64_t bytes_written;
     struct cq_list offered, accepted; /* sends, and receives, whose bodies are still to go */
     uint32_t next_id;
     uint64_t blocked_since;                /* 0 unless sends have been waiting since then */
@@ -112,6 +120,7 @@ struct cq_peer {
     cliq_message *storing;
     struct cq_exposure *writing_to;
 
+    struct cq_pipes pipes;
     int rails;
     struct cq_rail *rail[CQ_MOST_RAILS];
     union { /* what comes on the socket of a line with rails */
@@ -139,6 +148,7 @@ struct cq_wire {
     const struct cq_card *cards;
     struct cq_port *port;
     const struct cq_adapters *adapters;
+    const struct cq_region *pipes;
     struct cq_port_user port_user;
     struct cq_chore chore;
     size_t credit, eager_most;
@@ -198,7 +208,10 @@ uint64_t cq_wire_redial_time(const struct cq_peer *peer);
 void cq_wire_watch(struct cq_wire *wire, struct cq_peer *peer, uint32_t events);
 /* The peer's end of an open line has closed, or its host has dropped off the network. */
 void cq_wire_lose_socket(struct cq_wire *wire, struct cq_peer *peer);
-/* Serves every line, and returns whether anything moved. */
+/* These return whether anything moved. The first two look at pipes and rails, which takes no system call; the
+ * last serves the sockets too. */
+bool cq_wire_poll_line(struct cq_wire *wire, struct cq_peer *peer);
+bool cq_wire_poll_lines(struct cq_wire *wire);
 bool cq_wire_serve(struct cq_wire *wire);
 
 /* ---- wire_bytes.c: frames as a stream of bytes ---- */
@@ -220,6 +233,18 @@ void cq_wire_drop_outgoing(struct cq_wire *wire, struct cq_peer *peer, cliq_stat
 bool cq_wire_read_socket(struct cq_wire *wire, struct cq_peer *peer);
 void cq_wire_take_bytes(struct cq_wire *wire, struct cq_peer *peer, const char *bytes, size_t count);
 
+/* ---- wire_pipes.c ---- */
+
+void cq_wire_find_pipes(const struct cq_wire *wire, struct cq_peer *peer);
+/* For the wire's thread, which polls once more before it does sleep. */
+void cq_wire_note_sleep(const struct cq_wire *wire, bool is_asleep);
+/* Returns how many bytes it took. */
+size_t cq_wire_write_pipe(struct cq_peer *peer, const struct iovec *parts, size_t count);
+/* Returns whether anything moved. */
+bool cq_wire_read_pipe(struct cq_wire *wire, struct cq_peer *peer);
+/* Returns false if the socket has closed. */
+bool cq_wire_hear_waking(struct cq_wire *wire, const struct cq_peer *peer);
+
 /* ---- wire_rails.c ---- */
 
 void cq_wire_greet(struct cq_wire *wire, struct cq_peer *peer);
@@ -230,10 +255,10 @@ bool cq_wire_hear_on_socket(struct cq_wire *wire, struct cq_peer *peer);
 /* Gives the rank a rail to its own card, or raises a fault. */
 bool cq_wire_loop_back(struct cq_wire *wire, struct cq_peer *self);
 void cq_wire_drop_rails(struct cq_peer *peer);
-/* These return whether anything moved. After the second has found nothing, news makes an adapter's descriptor
- * readable. */
+/* Returns whether anything moved. */
 bool cq_wire_poll_rails(struct cq_wire *wire, struct cq_peer *peer);
-bool cq_wire_arm_rails(struct cq_wire *wire);
+/* News that comes after this makes an adapter's descriptor readable. */
+void cq_wire_arm_rails(const struct cq_wire *wire);
 /* Whether all that can reach the peer's card has done so. */
 bool cq_wire_settle_rails(const struct cq_peer *peer);
 /* Raises the fault of a rail that has stopped, and tells the peer of any fault then. */

@@ -31,8 +31,8 @@ static void make_rails(struct cq_wire *wire, struct cq_peer *peer, int count, st
     cliq_status status = CLIQ_OK;
     while (status == CLIQ_OK && peer->rails < count) {
         const int i = peer->rails;
-        status = cq_rail_create(wire->adapters->adapter[i], i == 0 ? slot_bytes(wire) : 0, &peer->rail[i],
-                                &greeting->address[i]);
+        status = cq_rail_create(wire->adapters->adapter[i], i == 0 && !peer->pipes.in ? slot_bytes(wire) : 0,
+                                &peer->rail[i], &greeting->address[i]);
         peer->rails += status == CLIQ_OK;
     }
     if (status != CLIQ_OK) {
@@ -124,21 +124,16 @@ static void complete(void *context, void *owner) {
 bool cq_wire_poll_rails(struct cq_wire *wire, struct cq_peer *peer) {
     static const struct cq_rail_listener listener = {hear_bytes, hear_notice, complete};
     bool moved = false;
-    for (int i = 0; peer->state == CQ_OPEN && i < peer->rails; i++)
+    for (int i = 0; i < peer->rails; i++)
         moved |= cq_rail_poll(peer->rail[i], &listener, &(struct line){wire, peer});
-    if (moved)
-        cq_wire_write(wire, peer);
     return moved;
 }
 
-bool cq_wire_arm_rails(struct cq_wire *wire) {
-    bool moved = false;
-    for (struct cq_peer *peer = wire->adapters->count ? wire->peers : NULL; peer; peer = peer->next) {
+void cq_wire_arm_rails(const struct cq_wire *wire) {
+    for (const struct cq_peer *peer = wire->adapters->count ? wire->peers : NULL; peer; peer = peer->next) {
         for (int i = 0; i < peer->rails; i++)
             cq_rail_arm(peer->rail[i]);
-        moved |= cq_wire_poll_rails(wire, peer);
     }
-    return moved;
 }
 
 bool cq_wire_settle_rails(const struct cq_peer *peer) {
@@ -158,7 +153,8 @@ void cq_wire_check_rails(struct cq_wire *wire, struct cq_peer *peer, uint64_t no
         if (status != CLIQ_OK && now - peer->broken_since >= (status == CLIQ_ERR_PEER ? 1 : 8) * EXCUSE_TIME)
             raise_rail_fault(wire, peer, status);
     }
-    if (peer->broken_since && cq_fault(wire->group) && peer->fd != CQ_NO_FD && !peer->has_told_on_socket) {
+    if (peer->broken_since && !peer->pipes.in && cq_fault(wire->group) && peer->fd != CQ_NO_FD &&
+        !peer->has_told_on_socket) {
         cq_net_write(peer->fd, cq_fault(wire->group), sizeof(cliq_fault), 0);
         peer->has_told_on_socket = true;
     }
