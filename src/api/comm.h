@@ -15,6 +15,8 @@ struct cq_spread {
     struct cq_port *port;
     struct cq_adapters adapters;
     struct cq_region pipes;
+    struct cq_reach reach; /* a wide one; surveyed at the first device window */
+    atomic_bool has_fabric;
     struct cq_hosts hosts;
 };
 
@@ -112,6 +114,8 @@ void cq_reap_windows(cliq_comm *comm);
  * stopped. */
 void cq_one_sided_stop(cliq_comm *comm);
 void cq_one_sided_destroy(cliq_comm *comm);
+/* Steps of a collective call. Sets `*reach` to the wide one if fabric handles work between all ranks. */
+cliq_status cq_spread_find_reach(cliq_comm *comm, const struct cq_reach **reach);
 /* This rank's RDMA ports, if it has any. */
 cliq_status cq_open_adapters(cliq_comm *comm);
 

@@ -4,6 +4,8 @@
 
 #include "api/comm.h"
 #include "base/log.h"
+#include "memory/handle.h"
+#include "memory/sources.h"
 
 static cliq_status make_spread(const struct cq_seat *seat, struct cq_spread **spread) {
     if ((*spread = calloc(1, sizeof **spread)))
@@ -20,6 +22,7 @@ void cq_spread_destroy(struct cq_spread *spread) {
     cq_hosts_destroy(&spread->hosts);
     cq_port_release(spread->port);
     cq_region_destroy(&spread->pipes);
+    cq_reach_destroy(&spread->reach);
     cq_adapters_close(&spread->adapters);
     free(spread->cards);
     free(spread);
@@ -141,4 +144,31 @@ cliq_status cq_comm_gather(cliq_comm *comm, const void *own, size_t bytes, void 
         return cq_gather_small(&comm->group, own, bytes, all);
     memcpy((char *)all + (size_t)comm->rank * bytes, own, bytes);
     return cq_hosts_gather(&comm->spread->hosts, all, bytes);
+}
+
+static cliq_status gather_widely(void *comm, cliq_status status, const void *own, size_t bytes, void *all) {
+    CQ_TRY(cq_comm_agree(comm, status));
+    return bytes ? cq_comm_gather(comm, own, bytes, all) : CLIQ_OK;
+}
+
+cliq_status cq_spread_find_reach(cliq_comm *comm, const struct cq_reach **reach) {
+    struct cq_reach *wide = &comm->spread->reach;
+    struct cq_visit visit;
+    bool by_fabric = false;
+    if (comm->size > CQ_MAX_RANKS || !cq_source_may_map(&comm->reach))
+        return CLIQ_OK;
+    if (!wide->findings) {
+        *wide = (struct cq_reach){&comm->mailbox, comm->rank, comm->size, gather_widely, comm, comm->gpu};
+        CQ_TRY(cq_reach_survey(wide));
+    }
+    const cliq_status entered = cq_gpu_enter(comm->gpu, &visit);
+    cliq_status verdict = cq_comm_agree(comm, entered);
+    if (verdict == CLIQ_OK && wide->has_vmm)
+        verdict = cq_handle_choose(wide, &by_fabric);
+    if (entered == CLIQ_OK)
+        cq_gpu_leave(&visit);
+    if (by_fabric)
+        *reach = wide;
+    comm->spread->has_fabric = by_fabric;
+    return verdict;
 }

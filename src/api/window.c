@@ -49,13 +49,19 @@ static cliq_status prepare(cliq_comm *comm, cliq_space space, cliq_win **win) {
 static cliq_status create_region(cliq_comm *comm, size_t bytes, cliq_space space, uint64_t flags,
                                  cliq_status own, struct cq_region *region) {
     const enum cq_kind kind = space == CLIQ_HOST ? CQ_HOST_WINDOW : CQ_DEVICE_WINDOW;
-    const enum cq_region_use use = flags & CLIQ_WIN_NO_MULTICAST ? CQ_FOR_UNICAST_DATA : CQ_FOR_DATA;
+    const struct cq_reach *reach = &comm->reach;
     *region = CQ_NO_REGION;
     CQ_TRY(cq_comm_begin(comm, cq_with_root(cq_signature(kind, bytes, 0, 0), (int)flags)));
     if (space == CLIQ_HOST)
         return cq_region_create_host(region, &comm->mailbox, bytes, own);
-    return flags & CLIQ_WIN_NVSHMEM ? cq_region_create_nvshmem(region, &comm->reach, bytes, use, own)
-                                    : cq_region_create_device(region, &comm->reach, bytes, use, own);
+    if (comm->spread) {
+        CQ_TRY(cq_comm_agree(comm, own));
+        CQ_TRY(cq_spread_find_reach(comm, &reach));
+    }
+    const enum cq_region_use use =
+        flags & CLIQ_WIN_NO_MULTICAST || reach->size < comm->size ? CQ_FOR_UNICAST_DATA : CQ_FOR_DATA;
+    return flags & CLIQ_WIN_NVSHMEM ? cq_region_create_nvshmem(region, reach, bytes, use, own)
+                                    : cq_region_create_device(region, reach, bytes, use, own);
 }
 
 static cliq_status agree_to_register(cliq_comm *comm, cliq_status own) {
@@ -117,8 +123,6 @@ static cliq_status win_create(cliq_comm *comm, size_t bytes, cliq_space space, c
                "options->flags is not 0, but only device windows have flags");
     if (comm->spread && options.flags & CLIQ_WIN_NVSHMEM)
         return fail_several_hosts("a window from NVSHMEM");
-    if (comm->spread)
-        options.flags |= space == CLIQ_DEVICE ? CLIQ_WIN_NO_MULTICAST : 0;
     if (space == CLIQ_DEVICE && !comm->has_streams)
         return cq_fail_no_streams(comm);
     CQ_TRY(cq_collective_begin(comm));
@@ -155,10 +159,16 @@ cliq_status cliq_win_register(cliq_comm *comm, void *memory, size_t bytes, const
     return CQ_RESULT(win_register(comm, memory, bytes, options, win));
 }
 
+/* Which of the region's parts is that rank's, or CQ_NOBODY. */
+static int part_of(const cliq_win *win, int rank) {
+    const bool has_all = win->window.region.parts == win->comm->size;
+    return has_all && rank >= 0 && rank < win->comm->size ? rank : cq_local_rank(win->comm, rank);
+}
+
 void *cliq_win_ptr(const cliq_win *win, int rank) {
     if (win && rank == win->comm->rank)
         return cq_own_part(&win->exposure)->address;
-    const int part = win ? cq_local_rank(win->comm, rank) : CQ_NOBODY;
+    const int part = win ? part_of(win, rank) : CQ_NOBODY;
     return part == CQ_NOBODY ? NULL : cq_region_part(&win->window.region, part);
 }
 
@@ -168,8 +178,13 @@ void *cliq_win_multicast(const cliq_win *win) {
 
 static cliq_status multicast_support(const cliq_comm *comm) {
     CQ_REQUIRE(comm, "comm is NULL");
+    if (comm->spread && comm->spread->has_fabric)
+        return cq_reach_check_multicast(&comm->spread->reach);
     if (comm->spread)
-        return fail_several_hosts("multicast");
+        return CQ_FAIL(
+            CLIQ_ERR_UNSUPPORTED,
+            "across hosts, multicast needs fabric handles that work between all ranks, 64 at most; they are "
+            "tried at the first device window, and CLIQ_VERBOSE says why they failed");
     return comm->has_streams ? cq_reach_check_multicast(&comm->reach) : cq_fail_no_streams(comm);
 }
 
@@ -214,12 +229,14 @@ static cliq_status win_get_handle(const cliq_win *win, int rank, cliq_win_handle
     CQ_REQUIRE(win, "win is NULL");
     CQ_REQUIRE(handle, "handle is NULL");
     CQ_REQUIRE(!win->exposure.parts.is_registered, "win is the program's own memory, which has no handle");
-    CQ_TRY(cq_check_local_rank(win->comm, "rank", &rank));
+    CQ_TRY(cq_check_rank(win->comm, "rank", rank));
+    const int part = part_of(win, rank);
+    CQ_REQUIRE(part >= 0, "rank is %d, which shares no memory with this rank", rank);
     const struct cq_region *region = &win->window.region;
     *handle =
         (cliq_win_handle){.fd = region->fd,
-                          .offset = region->source == CQ_FROM_HOST ? (size_t)rank * region->part_bytes : 0,
-                          .allocation = region->source == CQ_FROM_VMM ? region->allocation[rank] : 0};
+                          .offset = region->source == CQ_FROM_HOST ? (size_t)part * region->part_bytes : 0,
+                          .allocation = region->source == CQ_FROM_VMM ? region->allocation[part] : 0};
     return CLIQ_OK;
 }
 

@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "base/log.h"
-#include "boot/meet.h"
 #include "device/nvml.h"
 
 cliq_status cq_handle_export(const struct cq_reach *reach, uint64_t allocation, struct cq_handle *handle) {
@@ -41,7 +40,7 @@ static cliq_status compare_domains(const struct cq_reach *reach) {
     struct cq_fabric_domain own = {0};
     struct cq_fabric_domain all[CQ_MAX_RANKS];
     CQ_TRY(cq_reach_gather(reach, cq_nvml_find_domain(&reach->gpu->facts, &own), &own, sizeof own, all));
-    for (int rank = 1; rank < cq_reach_group(reach)->size; rank++) {
+    for (int rank = 1; rank < reach->size; rank++) {
         if (memcmp(all[rank].cluster, all[0].cluster, sizeof own.cluster) != 0 ||
             all[rank].clique != all[0].clique)
             return CQ_FAIL(CLIQ_ERR_UNSUPPORTED,
@@ -51,24 +50,22 @@ static cliq_status compare_domains(const struct cq_reach *reach) {
 }
 
 static cliq_status import_from_neighbour(const struct cq_reach *reach, uint64_t trial) {
-    struct cq_group *group = cq_reach_group(reach);
     struct cq_handle sent = CQ_EMPTY_HANDLE(true);
     struct cq_handle received;
     uint64_t imported;
     cliq_status own = cq_handle_export(reach, trial, &sent);
-    CQ_TRY(cq_handle_pass(reach, &own, &sent, 0, (group->rank + 1) % group->size, &received));
+    CQ_TRY(cq_handle_pass(reach, &own, &sent, 0, (reach->rank + 1) % reach->size, &received));
     if ((own = cq_handle_import(reach, &received, &imported)) == CLIQ_OK)
         reach->gpu->driver->release(imported);
-    return cq_agree(group, own);
+    return cq_reach_agree(reach, own);
 }
 
 /* The allocation comes first: it is what fails on most machines, and costs far less than starting NVML. */
 static cliq_status try_fabric(const struct cq_reach *reach) {
     const struct cq_gpu *gpu = reach->gpu;
     uint64_t trial = 0;
-    cliq_status verdict =
-        cq_agree(cq_reach_group(reach),
-                 gpu->driver->nvswitch->allocate_for_fabric(gpu->facts.ordinal, reach->granularity, &trial));
+    cliq_status verdict = cq_reach_agree(
+        reach, gpu->driver->nvswitch->allocate_for_fabric(gpu->facts.ordinal, reach->granularity, &trial));
     if (verdict == CLIQ_OK)
         verdict = compare_domains(reach);
     if (verdict == CLIQ_OK)
@@ -81,7 +78,7 @@ static cliq_status try_fabric(const struct cq_reach *reach) {
 cliq_status cq_handle_choose(const struct cq_reach *reach, bool *by_fabric) {
     const struct cq_group *group = cq_reach_group(reach);
     struct cq_findings *findings = reach->findings;
-    if (reach->has_fabric && group->size > 1 && !findings->has_tried_fabric) {
+    if (reach->has_fabric && reach->size > 1 && !findings->has_tried_fabric) {
         const cliq_status verdict = try_fabric(reach);
         CQ_TRY(cq_reach_shrug(reach, verdict));
         findings->has_tried_fabric = true;
@@ -89,7 +86,8 @@ cliq_status cq_handle_choose(const struct cq_reach *reach, bool *by_fabric) {
         if (findings->uses_fabric)
             cq_log(&group->seat.settings, group->rank, "windows travel as fabric handles");
         else
-            cq_log(&group->seat.settings, group->rank, "windows travel as fds: %s", cq_error());
+            cq_log(&group->seat.settings, group->rank, "windows %s: %s",
+                   reach->gather_widely ? "are mapped within each host" : "travel as fds", cq_error());
     }
     *by_fabric = findings->uses_fabric;
     return CLIQ_OK;

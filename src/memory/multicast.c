@@ -1,6 +1,5 @@
 #include "memory/multicast.h"
 
-#include "boot/meet.h"
 #include "memory/handle.h"
 
 /* Granularities are powers of two, so the largest is a multiple of all. */
@@ -69,15 +68,14 @@ static cliq_status bind_and_map(struct cq_region *region) {
 }
 
 static cliq_status attach(struct cq_region *region, const struct cq_reach *reach, bool by_fabric) {
-    struct cq_group *group = cq_reach_group(reach);
     const struct cq_gpu *gpu = region->gpu;
     cliq_status own = CLIQ_OK;
     CQ_TRY(share_object(region, reach, by_fabric, &own));
     if (own == CLIQ_OK)
         own = gpu->driver->nvswitch->join_multicast(region->multicast_object, gpu->facts.ordinal);
     /* Binding would wait inside the driver, beyond any deadline, for a GPU that never joins. */
-    CQ_TRY(cq_agree(group, own));
-    return cq_agree(group, bind_and_map(region));
+    CQ_TRY(cq_reach_agree(reach, own));
+    return cq_reach_agree(reach, bind_and_map(region));
 }
 
 cliq_status cq_multicast_attach(struct cq_region *region, const struct cq_reach *reach, bool by_fabric) {

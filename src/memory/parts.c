@@ -45,9 +45,12 @@ static cliq_status create_control(struct cq_parts *parts, struct cq_mailbox *mai
 
 cliq_status cq_parts_of_region(struct cq_parts *parts, struct cq_mailbox *mailbox,
                                const struct cq_region *region) {
-    for (int rank = 0; rank < region->parts; rank++)
-        parts->part[rank] = (struct cq_part){region->part[rank], region->part_bytes,
-                                             region->part[rank] ? CQ_BY_POINTER : CQ_NO_WAY, region->gpu};
+    const struct cq_group *group = mailbox->group;
+    for (int rank = 0; rank < group->size; rank++) {
+        char *address = region->part[region->parts > group->size ? group->name[rank] : rank];
+        parts->part[rank] =
+            (struct cq_part){address, region->part_bytes, address ? CQ_BY_POINTER : CQ_NO_WAY, region->gpu};
+    }
     parts->is_whole = region->is_whole;
     return create_control(parts, mailbox, CLIQ_OK);
 }

@@ -31,12 +31,13 @@ static bool share_gpu(const struct row *a, const struct row *b) {
     return memcmp(a->uuid, b->uuid, sizeof a->uuid) == 0;
 }
 
-static cliq_status rule_on_multicast(const struct cq_group *group, const struct row *rows) {
+static cliq_status rule_on_multicast(const struct cq_reach *reach, const struct row *rows) {
+    const struct cq_group *group = cq_reach_group(reach);
     if (group->seat.settings.value[CQ_SET_MULTICAST] == CQ_MULTICAST_OFF)
         return CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "CLIQ_MULTICAST is off");
     if (group->seat.settings.value[CQ_SET_GPU_STAGING] == CQ_STAGE_ON_HOST)
         return CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "CLIQ_GPU_STAGING is host");
-    for (int rank = 0; rank < group->size; rank++) {
+    for (int rank = 0; rank < reach->size; rank++) {
         if (!rows[rank].has_multicast)
             return CQ_FAIL(
                 CLIQ_ERR_UNSUPPORTED,
@@ -50,38 +51,44 @@ static cliq_status rule_on_multicast(const struct cq_group *group, const struct 
                                other, rank);
         }
     }
-    return group->size > 1 ? CLIQ_OK : CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "the communicator has only one rank");
+    return reach->size > 1 ? CLIQ_OK : CQ_FAIL(CLIQ_ERR_UNSUPPORTED, "the communicator has only one rank");
 }
 
 static void read_rows(struct cq_reach *reach, const struct row *rows) {
-    const struct cq_group *group = cq_reach_group(reach);
     reach->has_vmm = reach->has_fabric = true;
-    for (int rank = 0; rank < group->size; rank++) {
+    for (int rank = 0; rank < reach->size; rank++) {
         reach->granularity = cq_max(reach->granularity, rows[rank].granularity);
         reach->has_vmm &= rows[rank].has_vmm;
         reach->has_fabric &= rows[rank].has_fabric;
-        reach->on_gpu |= share_gpu(&rows[rank], &rows[group->rank]) ? cq_rank_bit(rank) : 0;
-        reach->in_process |= rows[rank].process == rows[group->rank].process ? cq_rank_bit(rank) : 0;
+        reach->on_gpu |= share_gpu(&rows[rank], &rows[reach->rank]) ? cq_rank_bit(rank) : 0;
+        reach->in_process |= rows[rank].process == rows[reach->rank].process ? cq_rank_bit(rank) : 0;
         for (int other = 0; other < rank; other++)
             reach->has_threads |= rows[rank].process == rows[other].process;
     }
-    const cliq_status ruling = rule_on_multicast(group, rows);
+    const cliq_status ruling = rule_on_multicast(reach, rows);
     reach->findings->may_multicast = ruling == CLIQ_OK;
     cq_reach_note_multicast(reach, ruling);
 }
 
 cliq_status cq_reach_create(struct cq_reach *reach, struct cq_mailbox *mailbox, struct cq_gpu *gpu) {
+    *reach = (struct cq_reach){mailbox, mailbox->group->rank, mailbox->group->size, .gpu = gpu};
+    return cq_reach_survey(reach);
+}
+
+cliq_status cq_reach_survey(struct cq_reach *reach) {
+    const struct cq_gpu *gpu = reach->gpu;
     struct row rows[CQ_MAX_RANKS];
     struct row row = {.granularity = (uint32_t)gpu->granularity,
                       .has_vmm = gpu->facts.has_vmm,
                       .has_multicast = gpu->facts.has_multicast,
                       .has_fabric = gpu->facts.has_fabric};
     memcpy(row.uuid, gpu->facts.uuid, sizeof row.uuid);
-    *reach = (struct cq_reach){.mailbox = mailbox, .gpu = gpu, .findings = malloc(sizeof *reach->findings)};
+    reach->findings = malloc(sizeof *reach->findings);
     const cliq_status own = reach->findings ? name_process(&row.process) : cq_fail_memory("a communicator");
     const cliq_status verdict = cq_reach_gather(reach, own, &row, sizeof row, rows);
     if (verdict != CLIQ_OK || !reach->findings) {
         free(reach->findings);
+        reach->findings = NULL;
         return verdict;
     }
     *reach->findings = (struct cq_findings){.lock = PTHREAD_MUTEX_INITIALIZER};
@@ -126,6 +133,8 @@ cliq_status cq_reach_check_multicast(const struct cq_reach *reach) {
 cliq_status cq_reach_gather(const struct cq_reach *reach, cliq_status status, const void *own, size_t bytes,
                             void *all) {
     struct cq_group *group = cq_reach_group(reach);
+    if (reach->gather_widely)
+        return reach->gather_widely(reach->context, status, own, bytes, all);
     CQ_TRY(cq_agree(group, status));
     for (size_t done = 0; done < bytes; done += CQ_PACKET_BYTES) {
         unsigned char pieces[CQ_MAX_RANKS * CQ_PACKET_BYTES];
@@ -134,6 +143,20 @@ cliq_status cq_reach_gather(const struct cq_reach *reach, cliq_status status, co
         for (size_t rank = 0; rank < (size_t)group->size; rank++)
             memcpy((char *)all + rank * bytes + done, pieces + rank * piece, piece);
     }
+    return CLIQ_OK;
+}
+
+cliq_status cq_reach_agree(const struct cq_reach *reach, cliq_status own) {
+    const cliq_status verdict = cq_reach_gather(reach, own, NULL, 0, NULL);
+    return verdict == CLIQ_OK ? own : verdict;
+}
+
+cliq_status cq_reach_all_say(const struct cq_reach *reach, bool own, bool *all) {
+    bool votes[CQ_MAX_RANKS];
+    if (!reach->gather_widely)
+        return cq_all_say(cq_reach_group(reach), own, all);
+    CQ_TRY(cq_reach_gather(reach, CLIQ_OK, &own, sizeof own, votes));
+    *all = !memchr(votes, false, (size_t)reach->size);
     return CLIQ_OK;
 }
 

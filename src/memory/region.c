@@ -8,21 +8,18 @@
 /* More than any machine has, yet small enough that rounding and multiplying cannot overflow. */
 #define LARGEST_PART ((size_t)1 << 48)
 
-static cliq_status lay_out(struct cq_region *region, const struct cq_group *group, size_t part_bytes,
-                           size_t unit, cliq_status own) {
+static cliq_status lay_out(struct cq_region *region, int rank, int parts, size_t part_bytes, size_t unit,
+                           cliq_status own) {
     *region = CQ_NO_REGION;
     if (own == CLIQ_OK && part_bytes > LARGEST_PART)
         return CQ_FAIL(CLIQ_ERR_MEMORY, "no machine has %zu bytes for each rank", part_bytes);
-    region->parts = group->size;
-    region->rank = group->rank;
+    region->parts = parts;
+    region->rank = rank;
     region->part_bytes = cq_round_up(cq_max(part_bytes, 1), unit);
     return own;
 }
 
-static cliq_status conclude(struct cq_region *region, struct cq_group *group, cliq_status verdict,
-                            cliq_status own) {
-    if (verdict == CLIQ_OK)
-        verdict = cq_agree(group, own);
+static cliq_status conclude(struct cq_region *region, cliq_status verdict) {
     if (verdict != CLIQ_OK)
         cq_region_destroy(region);
     return verdict;
@@ -52,11 +49,11 @@ static cliq_status map_host(struct cq_region *region) {
 cliq_status cq_region_create_host(struct cq_region *region, struct cq_mailbox *mailbox, size_t part_bytes,
                                   cliq_status own) {
     struct cq_group *group = mailbox->group;
-    own = lay_out(region, group, part_bytes, cq_page_bytes(), own);
+    own = lay_out(region, group->rank, group->size, part_bytes, cq_page_bytes(), own);
     const cliq_status verdict = cq_share_memory(mailbox, "cliq", cq_region_bytes(region), &own, &region->fd);
     if (verdict == CLIQ_OK && own == CLIQ_OK)
         own = map_host(region);
-    return conclude(region, group, verdict, own);
+    return conclude(region, verdict == CLIQ_OK ? cq_agree(group, own) : verdict);
 }
 
 static const struct {
@@ -82,23 +79,22 @@ static cliq_status zero_own_part(const struct cq_region *region) {
 static cliq_status create_from(enum cq_region_source source, struct cq_region *region,
                                const struct cq_reach *reach, size_t part_bytes, enum cq_region_use use,
                                cliq_status own) {
-    struct cq_group *group = cq_reach_group(reach);
     struct cq_visit visit;
-    own = lay_out(region, group, part_bytes, source == CQ_FROM_NVSHMEM ? cq_page_bytes() : reach->granularity,
-                  own);
+    own = lay_out(region, reach->rank, reach->size, part_bytes,
+                  source == CQ_FROM_NVSHMEM ? cq_page_bytes() : reach->granularity, own);
     region->source = source;
     region->gpu = reach->gpu;
     if (own == CLIQ_OK)
         own = cq_gpu_enter(reach->gpu, &visit);
     const bool has_entered = own == CLIQ_OK;
-    cliq_status verdict = cq_agree(group, own);
+    cliq_status verdict = cq_reach_agree(reach, own);
     if (verdict == CLIQ_OK)
         verdict = sources[source].create(region, reach, use);
     if (verdict == CLIQ_OK)
         own = zero_own_part(region);
     if (has_entered)
         cq_gpu_leave(&visit);
-    return conclude(region, group, verdict, own);
+    return conclude(region, verdict == CLIQ_OK ? cq_reach_agree(reach, own) : verdict);
 }
 
 cliq_status cq_region_create_device(struct cq_region *region, const struct cq_reach *reach, size_t part_bytes,

@@ -1,7 +1,6 @@
 #include "memory/sources.h"
 
 #include "base/log.h"
-#include "boot/meet.h"
 
 bool cq_source_may_map(const struct cq_reach *reach) {
     return cq_reach_group(reach)->seat.settings.value[CQ_SET_GPU_STAGING] != CQ_STAGE_ON_HOST;
@@ -23,6 +22,6 @@ cliq_status cq_source_conclude(struct cq_region *region, const struct cq_reach *
     bool has_all = cq_source_may_map(reach);
     for (int rank = 0; rank < region->parts; rank++)
         has_all = has_all && region->part[rank];
-    CQ_TRY(cq_agree(cq_reach_group(reach), own));
-    return cq_all_say(cq_reach_group(reach), has_all, &region->is_whole);
+    CQ_TRY(cq_reach_agree(reach, own));
+    return cq_reach_all_say(reach, has_all, &region->is_whole);
 }
