@@ -52,6 +52,7 @@ static cliq_status queue(const struct call *call, ncclComm_t handle, cliq_when w
     if (config)
         TRY(check_config(config));
     TRY(group_hold(handle));
+    neighbours_note(handle, call->kind >= SEND ? call->root : CLIQ_ALL_RANKS);
     switch (call->kind) {
     case ALLREDUCE: return cliq_allreduce(comm, in, out, count, type, op, when);
     case REDUCE_SCATTER: return cliq_reduce_scatter(comm, in, out, count, type, op, when);
@@ -66,8 +67,18 @@ static cliq_status queue(const struct call *call, ncclComm_t handle, cliq_when w
     }
 }
 
+/* Neighbours meet at the end of a group. A lone message to the rank itself is left for cliq to refuse. */
+static cliq_status queue_in_step(const struct call *call, ncclComm_t handle, cliq_when when,
+                                 const ncclCollConfig_t *config) {
+    if (!handle->place.shared_calls || group_is_open() ||
+        (call->kind >= SEND && call->root == handle->place.rank))
+        return queue(call, handle, when, config);
+    group_begin();
+    return group_end(queue(call, handle, when, config));
+}
+
 #define QUEUE(config, ...)                                                                                   \
-    RESULT(WITH(comm, CAN_QUEUE, queue(&(struct call){__VA_ARGS__}, comm, cliq_on(stream), config)))
+    RESULT(WITH(comm, CAN_QUEUE, queue_in_step(&(struct call){__VA_ARGS__}, comm, cliq_on(stream), config)))
 
 /* Defines a collective and its form with a config. The rest of the arguments are its parameters. */
 // NOLINTBEGIN(bugprone-macro-parentheses)

@@ -54,6 +54,37 @@ cliq_status group_hold(ncclComm_t handle) {
     return CLIQ_OK;
 }
 
+bool group_is_open(void) {
+    return group.depth > 0;
+}
+
+static void advance_all(enum stage from, enum stage to) {
+    for (const struct hold *hold = group.holds; hold; hold = hold->next)
+        neighbours_advance(hold->handle, from, to);
+}
+
+static bool await_all(enum stage stage) {
+    const struct hold *hold = group.holds;
+    while (hold && neighbours_await(hold->handle, stage))
+        hold = hold->next;
+    return !hold;
+}
+
+static cliq_status queue_calls(void) {
+    advance_all(NOTED, ARRIVED);
+    const bool have_met = await_all(ARRIVED);
+    const cliq_status status = cliq_group_end();
+    advance_all(ARRIVED, QUEUED);
+    if (have_met)
+        await_all(QUEUED);
+    return status;
+}
+
+static cliq_status discard_calls(void) {
+    advance_all(QUEUED, NOTED);
+    return cliq_group_discard();
+}
+
 void group_begin(void) {
     if (group.depth++ == 0)
         cliq_group_begin();
@@ -72,7 +103,7 @@ cliq_status group_end(cliq_status own) {
     if (--group.depth > 0)
         return own;
     const bool is_spoilt = group.outcome.status != CLIQ_OK;
-    note(&group.outcome, is_spoilt ? cliq_group_discard() : cliq_group_end());
+    note(&group.outcome, is_spoilt ? discard_calls() : queue_calls());
     if (group.first_task)
         note(&group.outcome, tasks_run(group.first_task, is_spoilt));
     for (struct hold *hold; (hold = group.holds); free(hold)) {

@@ -59,6 +59,7 @@ void handle_dispose(ncclComm_t handle) {
     static unsigned next;
     struct outcome callers = {CLIQ_OK};
     note(&callers, CLIQ_ERR_ARGUMENT); /* freeing may overwrite the thread's message */
+    neighbours_forget(handle);
     cliq_comm_free(handle->comm);
     recall(&callers);
     for (ncclWindow_t registration; (registration = handle->registrations); free(registration))

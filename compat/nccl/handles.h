@@ -6,6 +6,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <sys/types.h>
 
 #include "common.h"
 
@@ -16,10 +17,23 @@ struct preferences {
     size_t multiprocessors;
 };
 
+enum stage { NOTED, ARRIVED, QUEUED, STAGES };
+
+/* See neighbours.c. */
+struct place {
+    uint64_t key; /* the same for all ranks of a communicator */
+    ncclComm_t next;
+    int rank;
+    pid_t caller;                     /* the thread of its latest call */
+    uint64_t (*shared_calls)[STAGES]; /* by rank; NULL if it has no neighbours */
+    double patience;
+};
+
 struct ncclComm {
     uint64_t magic;
     int ordinal;
     struct preferences preferences;
+    struct place place;
 
     /* Under handles_lock. */
     cliq_comm *comm;        /* NULL until it has been made, and constant from then on */
@@ -68,6 +82,18 @@ void handle_dispose(ncclComm_t handle);
 cliq_status handle_change_phase(ncclComm_t handle, unsigned from, enum phase to);
 enum phase handle_phase(ncclComm_t handle);
 
+/* ---- neighbours.c ---- */
+
+/* Collective: the last step in making a communicator. */
+cliq_status neighbours_find(ncclComm_t handle, cliq_comm *comm);
+void neighbours_forget(ncclComm_t handle);
+/* Counts a call with that peer, or with CLIQ_ALL_RANKS. */
+void neighbours_note(ncclComm_t handle, int peer);
+void neighbours_advance(ncclComm_t handle, enum stage from, enum stage to);
+/* Waits until they have brought the calls that they share with this rank to that stage; false if it gave up.
+ */
+bool neighbours_await(ncclComm_t handle, enum stage stage);
+
 /* ---- tasks.c ---- */
 
 /* A call that waits for peers or for the GPU. Each gets a thread, so that one caller can make it for several
@@ -105,6 +131,7 @@ void tasks_wake_waiters(void);
 cliq_status submit(const struct task *wanted);
 /* Has the thread's open group, if any, keep a reference until its end. */
 cliq_status group_hold(ncclComm_t handle);
+bool group_is_open(void);
 void group_begin(void);
 /* An error in `own` spoils the group. */
 cliq_status group_end(cliq_status own);

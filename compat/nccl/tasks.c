@@ -62,13 +62,26 @@ static void finish(struct task *task, cliq_status status) {
     pthread_mutex_unlock(&handles_lock);
 }
 
+static cliq_status run(struct task *task) {
+    TRY(recall(&task->outcome));
+    TRY(task->run(task));
+    if (!task->made)
+        return CLIQ_OK;
+    note(&task->outcome, neighbours_find(task->made, task->comm));
+    if (task->outcome.status != CLIQ_OK) {
+        cliq_comm_free(task->comm);
+        task->comm = NULL;
+    }
+    return task->outcome.status;
+}
+
 static void *perform(void *argument) {
     struct task *task = argument;
     pthread_mutex_lock(&handles_lock);
     while (owner_of(task)->tasks_finished != task->turn)
         pthread_cond_wait(&has_changed, &handles_lock);
     pthread_mutex_unlock(&handles_lock);
-    finish(task, task->outcome.status == CLIQ_OK ? task->run(task) : task->outcome.status);
+    finish(task, run(task));
     return NULL;
 }
 
