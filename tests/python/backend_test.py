@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import os
 import threading
 import weakref
 from datetime import timedelta
@@ -10,7 +11,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from ranks import DEVICE, TIMEOUT, Ranks, die, on_ranks
+from ranks import DEVICE, IS_MOCKED, TIMEOUT, Ranks, dense, die, needs_real_tensors, on_ranks, sample, strided
 from torch.distributed import ReduceOp
 
 import cliq
@@ -31,19 +32,6 @@ all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tens
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
-def sample(seed, rows=5, dtype=torch.float32):
-    """Small whole numbers, which every type holds and reduces exactly."""
-    return torch.randint(5, (rows, 3), generator=torch.Generator().manual_seed(seed)).to(dtype)
-
-
-def dense(tensor):
-    return tensor.to(DEVICE, copy=True)
-
-
-def strided(tensor):
-    return dense(torch.stack([tensor, tensor], -1))[..., 1]
-
-
 def blocking(call, *arguments, **options):
     call(*arguments, **options)
 
@@ -55,7 +43,7 @@ def waited(call, *arguments, **options):
 def polled(call, *arguments, **options):
     work = call(*arguments, **options, async_op=True)
     while not work.is_completed():
-        pass
+        os.sched_yield()
 
 
 def by_future(call, *arguments, **options):
@@ -85,7 +73,7 @@ class Collectives(Ranks):
         for op, wanted in (
             (ReduceOp.AVG, (first + second) / 2),
             (dist._make_nccl_premul_sum(factor), 0.5 * first + 1.5 * second),
-            (dist._make_nccl_premul_sum(dense(torch.tensor([factor]))), 0.5 * first + 1.5 * second),
+            (dist._make_nccl_premul_sum(torch.tensor([factor])), 0.5 * first + 1.5 * second),
             (dist._make_nccl_premul_sum(0.0), 0 * first),
         ):
             tensor = dense(sample(self.rank))
@@ -155,6 +143,7 @@ class Collectives(Ranks):
         make(dist.all_to_all_single, out, place(torch.cat(sent)), rows_of(wanted), rows_of(sent))
         self.same(out, torch.cat(wanted))
 
+    @needs_real_tensors
     @on_ranks(2)
     def test_tensors_that_are_more_than_their_memory(self):
         total = sum(self.samples())
@@ -171,7 +160,7 @@ class Collectives(Ranks):
         self.same(wrapper, 2 * total)
 
     @on_ranks(2)
-    def test_coalesced_and_functional_calls(self):
+    def test_coalesced_calls(self):
         world, own = dist.group.WORLD, [sample(self.rank, rows) for rows in (2, 4000)]
         inputs = [self.samples(rows=rows) for rows in (2, 4000)]
         totals, wholes = [*map(sum, inputs)], [*map(torch.cat, inputs)]
@@ -190,7 +179,11 @@ class Collectives(Ranks):
                 dist.broadcast(tensor, root, async_op=True)
         self.same(manager.works[0].get_future().wait(), [inputs[0][0], inputs[1][1]])
 
-        own = [*map(dense, own)]
+        if not IS_MOCKED:
+            self.check_functional_calls([*map(dense, own)], inputs, totals, wholes, shares)
+
+    def check_functional_calls(self, own, inputs, totals, wholes, shares):
+        world = dist.group.WORLD
         self.same(functional.all_reduce_coalesced(own, "sum", world), totals)
         self.same(functional.all_gather_into_tensor_coalesced(own, world), wholes)
         self.same(functional.reduce_scatter_tensor_coalesced(own, "sum", [0, 0], world), shares)
@@ -223,6 +216,7 @@ class Collectives(Ranks):
         self.same(residual, wanted)
         torch.testing.assert_close(tensor.cpu(), torch.rms_norm(wanted, [3], weight, 1e-6), rtol=1e-5, atol=0)
 
+    @needs_real_tensors
     @on_ranks(2)
     def test_bad_arguments_are_refused_and_spoil_nothing(self):
         two, four = torch.ones(2, device=DEVICE), torch.ones(4, device=DEVICE)
@@ -313,14 +307,14 @@ class InTheBackground(Ranks):
 
     @on_ranks(2)
     def test_a_dropped_call_keeps_its_tensor_until_it_ends(self):
-        dist.all_reduce(dense(sample(0)).fill_(9))  # a kernel's first launch would wait for the call below
+        dist.all_reduce(dense(sample(0)))
         tensor = dense(sample(self.rank, 100_000))
         alive = weakref.ref(tensor)
         if self.rank == 0:
             dist.all_reduce(tensor, async_op=True)
             del tensor
             gc.collect()
-            self.litter = [torch.empty(300_000, device=DEVICE).fill_(9) for _ in range(4)]
+            self.litter = [dense(sample(9, 100_000)) for _ in range(4)]
         self.meet("dropped")
         if self.rank == 1:
             dist.all_reduce(tensor)

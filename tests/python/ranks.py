@@ -10,18 +10,37 @@ import signal
 import sys
 import tempfile
 import traceback
+import unittest
 from datetime import timedelta
 
 import torch
-import torch._dynamo  # or each rank would spend seconds on it
 import torch.distributed as dist
 from support.commands import Case
 
 import cliq.torch  # noqa: F401
 
-DEVICE = sys.argv.pop(1)
+IS_MOCKED = sys.argv[1] == "stand-in"
+DEVICE = sys.argv.pop(1).replace("stand-in", "cuda")
+if IS_MOCKED:
+    import mock_cuda
+else:
+    import torch._dynamo  # or each rank would spend seconds on it
+needs_real_tensors = unittest.skipIf(IS_MOCKED, "it computes on the device")
 TIMEOUT = timedelta(seconds=90)
 torch.set_num_threads(1)  # a pool of threads would not survive the fork
+
+
+def sample(seed, rows=5, dtype=torch.float32):
+    """Small whole numbers, which every type holds and reduces exactly."""
+    return torch.randint(5, (rows, 3), generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def dense(tensor):
+    return tensor.to(DEVICE, copy=True)
+
+
+def strided(tensor):
+    return dense(torch.stack([tensor, tensor], -1))[..., 1]
 
 
 def fork(function, *arguments):
@@ -42,11 +61,26 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def see_out(case, ranks, killed):
+    try:
+        while ranks:
+            pid, status = os.wait()
+            if (rank := ranks.pop(pid, None)) is not None:
+                wanted = -signal.SIGKILL if rank == killed else 0
+                case.assertEqual(os.waitstatus_to_exitcode(status), wanted, f"the exit code of rank {rank}")
+    finally:
+        for pid in ranks:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+
+
 def on_ranks(*sizes, killed=None, init=True):
     """Each rank has self.rank, self.size and self.store; and with `init`, the default group."""
 
     def be_rank(self, test, path, rank, size):
         self.rank, self.size, self.store = rank, size, dist.FileStore(path, -1)
+        if IS_MOCKED:
+            mock_cuda.install()
         if DEVICE == "cuda":
             torch.cuda.set_device(rank % torch.cuda.device_count())
         if init:
@@ -60,9 +94,8 @@ def on_ranks(*sizes, killed=None, init=True):
         def run(self):
             for size in sizes:
                 with tempfile.TemporaryDirectory() as self.folder:
-                    pids = [fork(be_rank, self, test, f"{self.folder}/store", r, size) for r in range(size)]
-                    codes = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids]
-                self.assertEqual(codes, [-signal.SIGKILL if rank == killed else 0 for rank in range(size)])
+                    path = f"{self.folder}/store"
+                    see_out(self, {fork(be_rank, self, test, path, r, size): r for r in range(size)}, killed)
 
         return run
 
@@ -83,7 +116,8 @@ class Ranks(Case):
                 self.same(one, other)
         else:
             self.assertEqual(found.dtype, wanted.dtype)
-            self.assertTrue(torch.equal(found.cpu(), wanted), f"found {found}, wanted {wanted}")
+            if not torch.equal(found.cpu(), wanted):
+                self.fail(f"found {found.cpu()}, wanted {wanted}")
 
     def meet(self, name):
         """Waits for all ranks, without cliq."""

@@ -1,0 +1,11 @@
+# Each is one process, since importing PyTorch takes seconds.
+set(run_python ${CMAKE_CURRENT_LIST_DIR}/run ${PROJECT_BINARY_DIR})
+set(python_tests backend_test window_test training_test programs_test)
+add_suite(python python ${run_python} cpu ${python_tests} install_test)
+add_suite(gpu_python gpu ${run_python} cuda ${python_tests})
+if(TARGET stand_in)
+  add_suite(stand_in_python stand-in ${run_python} stand-in backend_test window_test)
+endif()
+if(TARGET cliq_python)
+  add_dependencies(suites cliq_python)
+endif()
