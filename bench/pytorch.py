@@ -123,7 +123,10 @@ def allreduce(options: argparse.Namespace, groups: Groups) -> Iterator[Case]:
         }
     for label, way in ways.items():
         for size in options.sizes:
-            yield f"all_reduce of {size} B{label}", {name: partial(way, g, size) for name, g in groups.items()}
+            yield (
+                f"all_reduce of {size} B{label}",
+                {name: partial(way, g, size) for name, g in groups.items()},
+            )
 
 
 # ---- Whole programs ----
@@ -133,7 +136,9 @@ def ddp(options: argparse.Namespace, groups: Groups) -> Iterator[Case]:
     def prepare(group: dist.ProcessGroup, width: int) -> tuple[nn.Module, Timer]:
         torch.manual_seed(0)
         layers = [layer for _ in range(4) for layer in (nn.Linear(width, width), nn.Tanh())]
-        model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers).to(options.device), process_group=group)
+        model = nn.parallel.DistributedDataParallel(
+            nn.Sequential(*layers).to(options.device), process_group=group
+        )
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         batch = torch.randn(RANKS, 32, width)[dist.get_rank()].to(options.device)
 
@@ -147,7 +152,10 @@ def ddp(options: argparse.Namespace, groups: Groups) -> Iterator[Case]:
 
     for width in (128, 1024):
         runs = {name: prepare(group, width) for name, group in groups.items()}
-        yield f"DDP step, 4 layers of {width}, 32 samples a rank", {name: run[1] for name, run in runs.items()}
+        yield (
+            f"DDP step, 4 layers of {width}, 32 samples a rank",
+            {name: run[1] for name, run in runs.items()},
+        )
         torch.testing.assert_close(*(model.state_dict() for model, _ in runs.values()))
 
 
@@ -160,7 +168,10 @@ def gpt2(options: argparse.Namespace, groups: Groups) -> Iterator[Case]:
 
     def generate(group: dist.ProcessGroup) -> float:
         model.group = group
-        seconds = seconds_for(lambda: require(model.generate([1], options.tokens) == wanted, group.name()))
+        with torch.inference_mode():
+            seconds = seconds_for(
+                lambda: require(model.generate([1], options.tokens) == wanted, group.name())
+            )
         return seconds / len(wanted)
 
     yield "GPT-2 token", {name: partial(generate, group) for name, group in groups.items()}
@@ -216,7 +227,9 @@ def main() -> None:
         parser.error("--sizes must be multiples of 4")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(be_rank, (f"{folder}/store", options), RANKS, start_method="fork")
+        torch.multiprocessing.start_processes(
+            be_rank, (f"{folder}/store", options), RANKS, start_method="fork"
+        )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Generates text with GPT-2, tensor-parallel: each rank has a share of the heads, the hidden units and the words.
+"""Generates text with GPT-2, tensor-parallel: ranks share out the heads, hidden units and words.
 
     python gpt2.py                               one process
     torchrun --nproc_per_node 2 gpt2.py          the same tokens from two
@@ -36,7 +36,8 @@ class Model:
     def __init__(self, folder: Path, device: torch.device, group: dist.ProcessGroup | None) -> None:
         self.config = json.loads((folder / "config.json").read_text())
         self.device, self.group = device, group
-        self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
+        self.rank: int = group.rank() if group else 0
+        self.size: int = group.size() if group else 1
         self.heads, uneven = divmod(self.config["n_head"], self.size)
         if uneven:
             raise SystemExit(f"{self.size} ranks cannot share {self.config['n_head']} heads")
@@ -81,11 +82,12 @@ class Model:
             dist.all_reduce(offers, group=self.group)
         return offers[offers[:, 0].argmax(0, keepdim=True), 1].long()
 
-    @torch.inference_mode()
     def generate(self, prompt: list[int], count: int) -> list[int]:
         length, depth = len(prompt) + count, self.config["n_embd"] // self.config["n_head"]
         if not prompt or count < 1 or length > self.config["n_positions"]:
-            raise SystemExit(f"give a prompt and a count that add up to at most {self.config['n_positions']} tokens")
+            raise SystemExit(
+                f"give a prompt and a count that add up to at most {self.config['n_positions']} tokens"
+            )
         caches = torch.empty(self.config["n_layer"], 2, self.heads, length, depth, device=self.device)
         fresh, made = torch.tensor(prompt, device=self.device), []
         for end in range(len(prompt), length):
@@ -93,7 +95,9 @@ class Model:
             for index, cache in enumerate(caches):
                 layer = f"h.{index}"
                 x += self.attend(layer, self.norm(f"{layer}.ln_1", x), cache[:, :, :end])
-                hidden = gelu(self.spread(f"{layer}.mlp.c_fc", self.norm(f"{layer}.ln_2", x)), approximate="tanh")
+                hidden = gelu(
+                    self.spread(f"{layer}.mlp.c_fc", self.norm(f"{layer}.ln_2", x)), approximate="tanh"
+                )
                 x += self.collect(f"{layer}.mlp.c_proj", hidden)
             fresh = self.best_word(self.norm("ln_f", x[-1]))
             made.append(fresh)
@@ -103,11 +107,15 @@ class Model:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--model", default=MODEL, help="a name at Hugging Face, or a folder")
     parser.add_argument("--prompt", default="The fastest way to move data between two processes is")
     parser.add_argument("--tokens", type=int, default=40)
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument(
+        "--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu"
+    )
     parser.add_argument("--backend", default="cliq")
     options = parser.parse_args()
 
@@ -120,9 +128,10 @@ def main() -> None:
     model = Model(folder, torch.device(options.device), dist.group.WORLD)
     prompt = tokenizer.encode(options.prompt).ids
 
-    model.generate(prompt, 1)  # so that set-up is not timed
-    start = time.perf_counter()
-    tokens = model.generate(prompt, options.tokens)
+    with torch.inference_mode():
+        model.generate(prompt, 1)  # so that set-up is not timed
+        start = time.perf_counter()
+        tokens = model.generate(prompt, options.tokens)
     if model.rank == 0:
         print(f"{options.tokens / (time.perf_counter() - start):.1f} tokens a second on {model.size} ranks")
         print(tokens)

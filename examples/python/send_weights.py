@@ -3,7 +3,7 @@
     python send_weights.py serve ID_FILE &
     python send_weights.py train ID_FILE
 
-The server computes straight from a window with two slots, while the trainer puts the next version in the other.
+The server computes straight from one slot of a window, while the trainer puts the next version in the other.
 Both print each version's loss on the same inputs. With a GPU, the weights never leave it.
 """
 
@@ -74,10 +74,14 @@ def take_id(path: Path) -> bytes:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("role", choices=("train", "serve"))
     parser.add_argument("id_file", type=Path)
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument(
+        "--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu"
+    )
     options = parser.parse_args()
 
     rank, meet, act = (TRAINER, take_id, train) if options.role == "train" else (SERVER, publish_id, serve)

@@ -3,7 +3,15 @@
 from cliq import _native
 from cliq.errors import AbortedError, ArgumentError, DeadlineError, Error, MismatchError, PeerError
 
-__all__ = ["AbortedError", "ArgumentError", "DeadlineError", "Error", "MismatchError", "PeerError", "create_id"]
+__all__ = [
+    "AbortedError",
+    "ArgumentError",
+    "DeadlineError",
+    "Error",
+    "MismatchError",
+    "PeerError",
+    "create_id",
+]
 __version__ = _native.VERSION
 
 

@@ -10,7 +10,7 @@ def main() -> None:
     # Python ignores these, which the ranks would inherit.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    program = Path(__file__).parent / "bin" / "cliq"
+    program = str(Path(__file__).parent / "bin" / "cliq")
     os.execv(program, [program, *sys.argv[1:]])
 
 

@@ -4,8 +4,8 @@
 METHOD(allreduce, "zzziiw",
        cliq_allreduce(it, a[0].address, a[1].address, a[2].size, a[3].type, a[4].op, call.when))
 METHOD(allreduce_rmsnorm, "zzzzzzidw",
-       cliq_allreduce_rmsnorm(it, a[0].address, a[1].address, a[2].address, a[3].address, a[4].size, a[5].size,
-                              a[6].type, (float)a[7].real, call.when))
+       cliq_allreduce_rmsnorm(it, a[0].address, a[1].address, a[2].address, a[3].address, a[4].size,
+                              a[5].size, a[6].type, (float)a[7].real, call.when))
 METHOD(reduce, "zzziiiw",
        cliq_reduce(it, a[0].address, a[1].address, a[2].size, a[3].type, a[5].op, a[4].number, call.when))
 METHOD(reduce_scatter, "zzziiw",
@@ -20,7 +20,8 @@ METHOD(scatter, "zzziiw",
        cliq_scatter(it, a[0].address, a[1].address, a[2].size, a[3].type, a[4].number, call.when))
 METHOD(alltoall, "zzziw", cliq_alltoall(it, a[0].address, a[1].address, a[2].size, a[3].type, call.when))
 METHOD(alltoallv, "zbzbiw",
-       cliq_alltoallv(it, a[0].address, a[1].bytes, NULL, a[2].address, a[3].bytes, NULL, a[4].type, call.when))
+       cliq_alltoallv(it, a[0].address, a[1].bytes, NULL, a[2].address, a[3].bytes, NULL, a[4].type,
+                      call.when))
 METHOD(barrier, "w", cliq_barrier(it, call.when))
 METHOD(send_message, "zziiw", cliq_send(it, a[0].address, a[1].size, a[2].number, a[3].number, call.when))
 METHOD(receive, "zziiw",

@@ -39,9 +39,9 @@ PyMODINIT_FUNC PyInit__native(void);
 PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "cliq._native", NULL, -1, functions};
     PyObject *module = PyModule_Create(&definition);
-    if (module && add_type(module, &comm_spec, &comm_type) && add_type(module, &request_spec, &request_type) &&
-        add_type(module, &window_spec, &window_type) && add_codes(module) &&
-        PyModule_AddIntConstant(module, "BACKGROUND", BACKGROUND) == 0 &&
+    if (module && add_type(module, &comm_spec, &comm_type) &&
+        add_type(module, &request_spec, &request_type) && add_type(module, &window_spec, &window_type) &&
+        add_codes(module) && PyModule_AddIntConstant(module, "BACKGROUND", BACKGROUND) == 0 &&
         PyModule_AddStringConstant(module, "VERSION", cliq_version()) == 0)
         return module;
     Py_XDECREF(module);

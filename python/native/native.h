@@ -57,8 +57,9 @@ PyObject *handle_close(PyObject *self, PyObject *unused);
 void object_free(PyObject *self);
 
 /* Reads the arguments, by a letter for each: z, an address or a size; i, an int; d, a float; b, bytes;
- * O, any object, which is not touched; w, when (None for now, BACKGROUND, or a stream). It then drops the GIL,
- * unless the call is for the background: those never wait, and the GIL orders them. `self` may be NULL. */
+ * O, any object, which is not touched; w, when (None for now, BACKGROUND, or a stream). It then drops the
+ * GIL, unless the call is for the background: those never wait, and the GIL orders them. `self` may be NULL.
+ */
 bool call_begin(struct call *call, PyObject *self, const char *letters, PyObject *const *given,
                 Py_ssize_t count);
 /* Takes the GIL again. Gives the request or None; or NULL, with the exception. */

@@ -1,13 +1,22 @@
 /* A call in the background. Its owner waits for it or hands it over, from one thread at a time. */
 #include "native.h"
 
-static PyObject *wait_for(PyObject *self, PyObject *const *given, Py_ssize_t count) {
-    struct call call;
-    if (!call_begin(&call, NULL, "d", given, count))
-        return NULL;
-    const cliq_status status = cliq_wait(&((struct request *)self)->pending, call.argument[0].real);
-    return call_succeeded(&call, status == CLIQ_PENDING ? CLIQ_OK : status) ? PyBool_FromLong(status == CLIQ_OK)
-                                                                            : NULL;
+/* Gives whether the request is done. A wait that has a limit lets Python handle signals meanwhile. */
+static PyObject *wait_for(PyObject *self, PyObject *argument) {
+    const double slice = 0.1;
+    double left = PyFloat_AsDouble(argument);
+    cliq_status status = CLIQ_PENDING;
+    while (status == CLIQ_PENDING) {
+        if (PyErr_Occurred() || PyErr_CheckSignals())
+            return NULL;
+        PyThreadState *thread = PyEval_SaveThread();
+        status = cliq_wait(&((struct request *)self)->pending, left < slice ? left : slice);
+        PyEval_RestoreThread(thread);
+        left -= slice;
+        if (status == CLIQ_PENDING && left <= 0)
+            Py_RETURN_FALSE;
+    }
+    return status == CLIQ_OK ? Py_NewRef(Py_True) : raise_error(status);
 }
 
 static PyObject *cancel(PyObject *self, PyObject *Py_UNUSED(unused)) {
@@ -53,7 +62,7 @@ static void drop(PyObject *self) {
 }
 
 static PyMethodDef methods[] = {
-    ENTRY("wait", wait_for),
+    {"wait", wait_for, METH_O, NULL},
     {"cancel", cancel, METH_NOARGS, NULL},
     {"when_done", when_done, METH_O, NULL},
     {"envelope", envelope, METH_NOARGS, NULL},

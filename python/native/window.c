@@ -13,8 +13,29 @@ PyObject *comm_create_window(PyObject *self, PyObject *const *given, Py_ssize_t 
         return NULL;
     cliq_win *window;
     const cliq_space space = call.argument[1].number ? CLIQ_DEVICE : CLIQ_HOST;
-    return call_succeeded(&call, cliq_win_create(call.handle->pointer, call.argument[0].size, space, NULL, &window))
+    return call_succeeded(&call,
+                          cliq_win_create(call.handle->pointer, call.argument[0].size, space, NULL, &window))
                ? handle_wrap(window_type, window, free_window)
+               : NULL;
+}
+
+METHOD(put, "zzizw", cliq_put(it, a[0].address, a[1].size, a[2].number, a[3].size, call.when))
+METHOD(get, "zzizw", cliq_get(it, a[0].address, a[1].size, a[2].number, a[3].size, call.when))
+METHOD(put_signal, "zziziw",
+       cliq_put_signal(it, a[0].address, a[1].size, a[2].number, a[3].size, a[4].number, call.when))
+METHOD(wait_signal, "iiw", cliq_wait_signal(it, a[0].number, a[1].number, CLIQ_FOREVER, call.when))
+METHOD(flush, "iw", cliq_flush(it, a[0].number, call.when))
+
+/* Gives whether one came in time. */
+static PyObject *take_signal(PyObject *self, PyObject *const *given, Py_ssize_t count) {
+    struct call call;
+    if (!call_begin(&call, self, "iid", given, count))
+        return NULL;
+    const union argument *a = call.argument;
+    const cliq_status status =
+        cliq_wait_signal(call.handle->pointer, a[0].number, a[1].number, a[2].real, CLIQ_NOW);
+    return call_succeeded(&call, status == CLIQ_PENDING ? CLIQ_OK : status)
+               ? PyBool_FromLong(status == CLIQ_OK)
                : NULL;
 }
 
@@ -64,11 +85,11 @@ static PyObject *export_part(PyObject *self, PyObject *arguments) {
     struct exported *exported = malloc(sizeof *exported);
     if (!exported)
         return PyErr_NoMemory();
-    *exported = (struct exported){
-        {part, gpu < 0 ? DLPACK_CPU : DLPACK_CUDA, gpu < 0 ? 0 : gpu, 1, DLPACK_UNSIGNED, 8, 1, &exported->length},
-        Py_NewRef(owner),
-        drop_exported,
-        (int64_t)cliq_win_size(window)};
+    *exported = (struct exported){{part, gpu < 0 ? DLPACK_CPU : DLPACK_CUDA, gpu < 0 ? 0 : gpu, 1,
+                                   DLPACK_UNSIGNED, 8, 1, &exported->length},
+                                  Py_NewRef(owner),
+                                  drop_exported,
+                                  (int64_t)cliq_win_size(window)};
     PyObject *capsule = PyCapsule_New(exported, capsule_name, drop_untaken);
     if (!capsule)
         drop_exported(exported);
@@ -76,6 +97,12 @@ static PyObject *export_part(PyObject *self, PyObject *arguments) {
 }
 
 static PyMethodDef methods[] = {
+    ENTRY("put", put),
+    ENTRY("get", get),
+    ENTRY("put_signal", put_signal),
+    ENTRY("wait_signal", wait_signal),
+    ENTRY("take_signal", take_signal),
+    ENTRY("flush", flush),
     {"export", export_part, METH_VARARGS, NULL},
     {"close", handle_close, METH_NOARGS, NULL},
     {0},

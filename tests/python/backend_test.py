@@ -166,11 +166,15 @@ class Collectives(Ranks):
         totals, wholes = [*map(sum, inputs)], [*map(torch.cat, inputs)]
         shares = [total.chunk(2)[self.rank] for total in totals]
         for device, is_async in itertools.product((None, torch.device(DEVICE)), (False, True)):
-            for call, wanted in ((dist.all_reduce, totals), (all_gather_single, wholes), (reduce_scatter_single, shares)):
+            for call, wanted in (
+                (dist.all_reduce, totals),
+                (all_gather_single, wholes),
+                (reduce_scatter_single, shares),
+            ):
                 in_place = call is dist.all_reduce
-                outs = [dense(one if in_place else other + 1) for one, other in zip(own, wanted)]
+                outs = [dense(one if in_place else other + 1) for one, other in zip(own, wanted, strict=True)]
                 with dist._coalescing_manager(world, device, is_async) as manager:
-                    for out, source in zip(outs, own):
+                    for out, source in zip(outs, own, strict=True):
                         call(out, *(() if in_place else (dense(source),)))
                 manager.wait()
                 self.same(outs, wanted)
@@ -231,7 +235,14 @@ class Collectives(Ranks):
             ("[2, 2] elements, but got [2, 4]", dist.gather, two, [two, four], self.rank),
             ("[2, 2] elements, but got [2]", dist.scatter, two, [two], self.rank),
             ("4 rows cannot go to 2 ranks as [1, 2]", dist.all_to_all_single, four, four + 1, [2, 2], [1, 2]),
-            ("4 rows cannot go to 2 ranks as [5, -1]", dist.all_to_all_single, four, four + 1, [5, -1], [2, 2]),
+            (
+                "4 rows cannot go to 2 ranks as [5, -1]",
+                dist.all_to_all_single,
+                four,
+                four + 1,
+                [5, -1],
+                [2, 2],
+            ),
             ("3 rows cannot go to 2 ranks as equal", dist.all_to_all_single, four[:3], four[:3] + 1),
             ("[4] elements, but got [2]", dist.all_to_all_single, two, four),
             ("[2, 2] elements, but got [2, 4]", world.allreduce_rmsnorm, two, two + 1, four, 0.1),
@@ -378,7 +389,9 @@ class Groups(Ranks):
     @on_ranks(3, init=False)
     def test_one_store_serves_many_starts(self):
         if self.rank < 2:
-            words = "did not reach the store" if self.rank else r"rank 2 did not reach the store within 0\.2 s"
+            words = (
+                "did not reach the store" if self.rank else r"rank 2 did not reach the store within 0\.2 s"
+            )
             self.assertRaisesRegex(cliq.DeadlineError, words, self.init, timedelta(seconds=0.2))
             dist.distributed_c10d._world.group_count = 0  # as in a restarted process
         self.meet("gave up")
@@ -433,9 +446,21 @@ class Faults(Ranks):
     def test_calls_that_disagree(self):
         for make, words, calls in (
             (blocking, "18.*15|15.*18", [(dist.all_reduce, dense(sample(0, rows))) for rows in (5, 6)]),
-            (waited, "i32", [(dist.all_reduce, dense(sample(0, 5, t))) for t in (torch.float32, torch.int32)]),
-            (by_future, "max", [(dist.all_reduce, dense(sample(0)), op) for op in (ReduceOp.SUM, ReduceOp.MAX)]),
-            (blocking, "broadcast", [(dist.all_reduce, dense(sample(0))), (dist.broadcast, dense(sample(0)), 0)]),
+            (
+                waited,
+                "i32",
+                [(dist.all_reduce, dense(sample(0, 5, t))) for t in (torch.float32, torch.int32)],
+            ),
+            (
+                by_future,
+                "max",
+                [(dist.all_reduce, dense(sample(0)), op) for op in (ReduceOp.SUM, ReduceOp.MAX)],
+            ),
+            (
+                blocking,
+                "broadcast",
+                [(dist.all_reduce, dense(sample(0))), (dist.broadcast, dense(sample(0)), 0)],
+            ),
         ):
             self.start(group := dist.new_group(timeout=TIMEOUT))
             kind = RuntimeError if make is by_future else cliq.MismatchError

@@ -1,4 +1,4 @@
-"""pip builds a wheel from a git URL of this tree, and the wheel works in an environment that has nothing else."""
+"""pip builds a wheel from a git URL of this tree, which then works in an empty environment."""
 
 import shutil
 import sys
@@ -34,7 +34,9 @@ class Install(Case):
             self.check_contents(zipfile.ZipFile(wheel).namelist())
             self.succeeds(sys.executable, "-m", "venv", "--without-pip", folder / "venv")
             python = folder / "venv" / "bin" / "python"
-            self.succeeds(sys.executable, "-m", "pip", "--python", python, "install", "--no-index", wheel, env=ALONE)
+            self.succeeds(
+                sys.executable, "-m", "pip", "--python", python, "install", "--no-index", wheel, env=ALONE
+            )
             self.check_use(python, python.with_name("cliq"), wheel.name.split("-")[1])
 
     def build_wheel(self, folder):
@@ -52,8 +54,18 @@ class Install(Case):
         quick = "-Ccmake.define.CLIQ_CUDA=OFF", f"-Ccmake.define.CMAKE_C_COMPILER_LAUNCHER={launcher}"
         offline = "--no-build-isolation", "--no-index"
         self.succeeds(
-            sys.executable, "-m", "pip", "wheel", *quick, *offline, "--no-cache-dir", "-w", folder, f"git+{clone.as_uri()}",
-            env={**ALONE, "CMAKE_BUILD_PARALLEL_LEVEL": "2"}, timeout=600,
+            sys.executable,
+            "-m",
+            "pip",
+            "wheel",
+            *quick,
+            *offline,
+            "--no-cache-dir",
+            "-w",
+            folder,
+            f"git+{clone.as_uri()}",
+            env={**ALONE, "CMAKE_BUILD_PARALLEL_LEVEL": "2"},
+            timeout=600,
         )
         return next(folder.glob("*.whl"))
 

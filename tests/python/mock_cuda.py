@@ -1,7 +1,7 @@
 """Lets the backend's code for CUDA tensors run on the stand-in driver, which PyTorch itself cannot load.
 
-A "CUDA tensor" here is a CPU tensor over the stand-in's device memory. Streams, events and copies are queued on
-the stand-in, in earnest. Other operations know nothing of streams, so the tests must not use them.
+A "CUDA tensor" here is a CPU tensor over the stand-in's device memory. Streams, events and copies are queued
+on the stand-in. Other operations know nothing of streams, so the tests must not use them.
 """
 
 import contextlib
@@ -75,6 +75,9 @@ def on_stream(stream):
 
 
 class Future(torch.futures.Future):
+    def __class_getitem__(cls, item):
+        return cls
+
     def __init__(self, devices=None):
         super().__init__()
         self.is_on_gpu, self.event = bool(devices), None
@@ -96,7 +99,7 @@ class Future(torch.futures.Future):
         return super().then(callback)
 
 
-# ---- Memory. Like the caching allocator, it reuses a freed block at once, unless other streams have used it. ----
+# ---- Memory. As by the caching allocator, a freed block is overwritten unless other streams use it ----
 
 segments, windows, freed, shared = [], [], [], set()
 used = SEGMENT

@@ -65,8 +65,18 @@ class Programs(Case):
     def test_gpt2_gives_the_same_tokens_on_two_ranks(self):
         model = download_gpt2() if DEVICE == "cpu" else invent_gpt2(self.folder)
         example = EXAMPLES / "gpt2.py", "--model", model, "--device", DEVICE, "--tokens", 18
-        torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2
-        alone, shared = (self.succeeds(sys.executable, *way, *example).split("\n", 2) for way in ((), torchrun))
+        torchrun = (
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr",
+            "127.0.0.1",
+            "--nproc-per-node",
+            2,
+        )
+        alone, shared = (
+            self.succeeds(sys.executable, *way, *example).split("\n", 2) for way in ((), torchrun)
+        )
         self.assertIn("a second on 2 ranks", shared[0])
         self.assertEqual(len(json.loads(shared[1])), 18)
         self.assertEqual(shared[1:], alone[1:])
@@ -75,19 +85,36 @@ class Programs(Case):
 
     def test_the_server_computes_with_each_version_of_the_weights(self):
         def play(role):
-            return self.succeeds(sys.executable, EXAMPLES / "send_weights.py", role, self.folder / "id", "--device", DEVICE)
+            return self.succeeds(
+                sys.executable, EXAMPLES / "send_weights.py", role, self.folder / "id", "--device", DEVICE
+            )
 
         with ThreadPoolExecutor() as pool:
-            trained, served = ([*map(float, re.findall(r"loss (\S+)", out))] for out in pool.map(play, ("train", "serve")))
+            trained, served = (
+                [*map(float, re.findall(r"loss (\S+)", out))] for out in pool.map(play, ("train", "serve"))
+            )
         self.assertEqual(len(set(served)), 5)
         self.assertLess(served[-1], served[0] / 2)
         for theirs, ours in zip(trained, served, strict=True):
             self.assertAlmostEqual(theirs, ours, delta=3e-6)  # kernels may differ with the weights' alignment
 
     def test_the_benchmark(self):
-        options = "--json", "--rounds", 1, "--sizes", 8, 40000, "--tokens", 3, "--model", invent_gpt2(self.folder)
+        options = (
+            "--json",
+            "--rounds",
+            1,
+            "--sizes",
+            8,
+            40000,
+            "--tokens",
+            3,
+            "--model",
+            invent_gpt2(self.folder),
+        )
         output = self.succeeds(sys.executable, SOURCE / "bench" / "pytorch.py", "--device", DEVICE, *options)
         rows = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
         cases = " ".join(row["case"] for row in rows)
         self.assertRegex(cases, "binding.* 8 B.* 40000 B.*DDP.*GPT-2")
-        self.assertEqual([list(row["microseconds"]) for row in rows[1:]], [["cliq", "gloo"]] * (len(rows) - 1))
+        self.assertEqual(
+            [list(row["microseconds"]) for row in rows[1:]], [["cliq", "gloo"]] * (len(rows) - 1)
+        )

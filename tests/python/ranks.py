@@ -111,8 +111,7 @@ class Ranks(Case):
     def same(self, found, wanted):
         """`wanted` is on the CPU."""
         if isinstance(wanted, list):
-            self.assertEqual(len(found), len(wanted))
-            for one, other in zip(found, wanted):
+            for one, other in zip(found, wanted, strict=True):
                 self.same(one, other)
         else:
             self.assertEqual(found.dtype, wanted.dtype)

@@ -52,7 +52,7 @@ class Training(Ranks):
     def matches_one_process(self, model):
         found = weights(model)
         torch.testing.assert_close(found, weights(train(make_model())), rtol=0, atol=1e-12)
-        for after, before in zip(found, weights(make_model())):
+        for after, before in zip(found, weights(make_model()), strict=True):
             self.assertGreater((after - before).abs().max(), 1e-3)
 
     @on_ranks(2, 4)

@@ -1,6 +1,8 @@
 """Windows as tensors."""
 
 import gc
+import signal
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -49,7 +51,9 @@ class Windows(Ranks):
             window.put(dense(first), after)
             window.put(strided(second), after, offset=12000, signal=7)
             window.wait_signal(before, 7, TIMEOUT if turn % 2 else None)
-            self.same(window.tensor, torch.stack([sample(100 * turn + 10 * before + h, 4000) for h in range(2)]))
+            self.same(
+                window.tensor, torch.stack([sample(100 * turn + 10 * before + h, 4000) for h in range(2)])
+            )
             window.signal(before)
             window.wait_signal(after)
         window.get(out := strided(sample(0, 4000)), after, 12000)
@@ -63,7 +67,9 @@ class Windows(Ranks):
     @on_ranks(2, killed=1)
     def test_a_signal_that_never_comes(self):
         window = Window((1,), device=DEVICE)
-        with self.assertRaisesRegex(cliq.DeadlineError, f"no signal came from rank {1 - self.rank} on channel 3"):
+        with self.assertRaisesRegex(
+            cliq.DeadlineError, f"no signal came from rank {1 - self.rank} on channel 3"
+        ):
             window.wait_signal(1 - self.rank, 3, timedelta(milliseconds=10))
         self.meet("expired")
         if self.rank == 1:
@@ -71,12 +77,34 @@ class Windows(Ranks):
         self.assertRaisesRegex(cliq.PeerError, "rank 1", window.wait_signal, 1, 0, TIMEOUT)
 
     @on_ranks(2)
+    def test_long_waits_end_by_a_signal_an_interrupt_or_a_departure(self):
+        window = Window((1,))
+        if self.rank == 1:
+            time.sleep(0.3)
+            window.signal(0)
+            self.meet("interrupted")
+            return
+        window.wait_signal(1)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for wait, *arguments in ((window.wait_signal, 1, 5), (dist.recv, sample(0), 1)):
+            with self.assertRaises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 0.3)
+                wait(*arguments)
+        self.meet("interrupted")
+        self.assertRaisesRegex(cliq.PeerError, "rank 1", window.wait_signal, 1)
+
+    @on_ranks(2)
     def test_bad_arguments(self):
         window, row = Window((2, 3), device=DEVICE), dense(sample(0, 1))
         for words, call, *arguments in (
             ("3 elements at 4 are not within 6", window.put, row, 0, 4),
             ("3 elements at -1", window.get, row, 0, -1),
-            ("has torch.int32, but the window torch.float32", window.put, dense(sample(0, 1, torch.int32)), 0),
+            (
+                "has torch.int32, but the window torch.float32",
+                window.put,
+                dense(sample(0, 1, torch.int32)),
+                0,
+            ),
             ("is 2", window.put, row, 2),
             ("channel", window.signal, 0, 1024),
             ("channel", window.put, row, 0, 0, -2),

@@ -30,7 +30,9 @@ def _by_number(**names: str) -> dict[int, int]:
     return {getattr(dist.ReduceOp, theirs).value: CODES[ours] for theirs, ours in names.items()}
 
 
-_OPS = _by_number(SUM="sum", AVG="avg", PRODUCT="prod", MIN="min", MAX="max", BAND="band", BOR="bor", BXOR="bxor")
+_OPS = _by_number(
+    SUM="sum", AVG="avg", PRODUCT="prod", MIN="min", MAX="max", BAND="band", BOR="bor", BXOR="bxor"
+)
 # PyTorch's bools are bytes of 0 or 1, so these are the logical operations, in a form that streams take too.
 _BOOL_OPS = _by_number(SUM="max", PRODUCT="min", MIN="min", MAX="max", BAND="min", BOR="max", BXOR="bxor")
 _COMPLEX_OPS = _by_number(SUM="sum", AVG="avg")
@@ -144,7 +146,7 @@ class Call:
         counts = [tensor.numel() for tensor in tensors]
         packed = torch.empty(sum(counts), dtype=tensors[0].dtype, device=self.device)
         self.kept.append(packed)
-        for tensor, block in zip(tensors, packed.split_with_sizes(counts)):
+        for tensor, block in zip(tensors, packed.split_with_sizes(counts), strict=True):
             self._keep(tensor)
             if is_read:
                 block.view(tensor.shape).copy_(tensor.detach())

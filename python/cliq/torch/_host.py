@@ -13,7 +13,7 @@ _thread = threading.local()
 
 
 class Background:
-    """The lock's holder owns the requests. Once they are handed to callbacks, the last of those releases it."""
+    """The lock's holder owns the requests. If they are handed to callbacks, the last one releases it."""
 
     def __init__(self, comm: Comm, call: Call) -> None:
         self.results = call.results
@@ -86,6 +86,7 @@ class Background:
         self._call.copy_out()
 
     def _hand_over(self) -> None:
+        self._advance(0)
         self._lock.acquire()
         if not self._requests:
             self._release()
@@ -134,5 +135,7 @@ class Receive(Background):
     def _conclude(self) -> None:
         source, size = self._request.envelope()
         if size != self.results[0].nbytes:
-            raise MismatchError(f"rank {source} sent {size} bytes, but the tensor has {self.results[0].nbytes}")
+            raise MismatchError(
+                f"rank {source} sent {size} bytes, but the tensor has {self.results[0].nbytes}"
+            )
         super()._conclude()

@@ -17,7 +17,7 @@ ANY_SOURCE = -1
 
 
 class Router:
-    """The host's communicator has no GPU, and so pays for none. Those for CUDA tensors are made on first use."""
+    """The host's communicator has no GPU, and so pays for none. The others are made on first use."""
 
     def __init__(self, host: Comm, rank: int, timeout: float) -> None:
         self.host = host
@@ -25,7 +25,7 @@ class Router:
         self._messages: dict[tuple[int, int], MessageLane] = {}
         self._device: torch.device | None = None
         self._rank = rank
-        self.timeout = timeout
+        self._timeout = timeout
         self._process = os.getpid()
         self._is_aborted = False
         atexit.register(self.close)  # while callbacks can still run
@@ -58,7 +58,9 @@ class Router:
         call = Call(tensor.device, [tensor])
         call.add(Comm.receive, call.writes(tensor), tensor.nbytes, peer if tensor.is_cpu else 0, tag)
         if tensor.is_cpu:
-            return Receive(self.host, call, "any rank" if peer == ANY_SOURCE else f"rank {peer}", self.timeout)
+            return Receive(
+                self.host, call, "any rank" if peer == ANY_SOURCE else f"rank {peer}", self._timeout
+            )
         return self._message_lane(call.device, peer, self._rank).start(call)
 
     def _adopt_device(self, device: torch.device) -> None:
@@ -103,7 +105,7 @@ class Router:
             comm.abort(reason.encode())
 
     def close(self) -> None:
-        """Lets the GPU finish first, since the host runs ahead of it. Raises a fault there that nobody has seen."""
+        """Lets the GPU catch up with the host first, and raises a fault there that nobody has seen."""
         atexit.unregister(self.close)
         if os.getpid() != self._process:
             return

@@ -45,7 +45,11 @@ def _collect(store: dist.Store, size: int, seconds: float, own: bytes) -> bytes:
 
 def _answer(store: dist.Store, rank: int, seconds: float, own: bytes) -> bytes:
     seen, result = "", ""
-    for _ in _tries(seconds, lambda: "another rank" if result else "rank 0"):
+
+    def absent() -> str:
+        return "another rank" if result else "rank 0"
+
+    for _ in _tries(seconds, absent):
         # Read first: rank 0 announces its next meeting only after the result of this one.
         meeting = store.get("cliq/meeting").decode() if store.check(["cliq/meeting"]) else ""
         if result and store.check([result]):

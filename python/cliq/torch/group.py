@@ -113,7 +113,9 @@ class ProcessGroup(dist.ProcessGroup):
         call = Call(tensor.device, tensors)
         is_root = opts.rootRank == self._rank
         source = call.updates(tensor) if is_root else call.reads(tensor)
-        call.add_reduction(Comm.reduce, source, source if is_root else 0, tensor, opts.reduceOp, opts.rootRank)
+        call.add_reduction(
+            Comm.reduce, source, source if is_root else 0, tensor, opts.reduceOp, opts.rootRank
+        )
         return self._issue(call, opts)
 
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Options = _DEFAULTS) -> Work:
@@ -137,7 +139,9 @@ class ProcessGroup(dist.ProcessGroup):
         call = Call(outputs[0].device, outputs)
         for output, source in zip(outputs, inputs, strict=True):
             _require_counts([source], output, [output.numel() * self._size])
-            call.add_reduction(Comm.reduce_scatter, call.reads(source), call.writes(output), output, opts.reduceOp)
+            call.add_reduction(
+                Comm.reduce_scatter, call.reads(source), call.writes(output), output, opts.reduceOp
+            )
         return self._issue(call, opts)
 
     # ---- Collectives that only move data ----
@@ -160,13 +164,17 @@ class ProcessGroup(dist.ProcessGroup):
                 call.add(Comm.allgatherv, *buffers, _packed(counts, source), code)
         return self._issue(call, opts)
 
-    def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Options = _DEFAULTS) -> Work:
+    def allgather_coalesced(
+        self, outputs: Sequence[Tensors], inputs: Tensors, opts: Options = _DEFAULTS
+    ) -> Work:
         return self.allgather(list(zip(*outputs, strict=True)), inputs, opts)
 
     def all_gather_single(self, output: Tensor, source: Tensor, opts: Options = _DEFAULTS) -> Work:
         return self.all_gather_single_coalesced([output], [source], opts)
 
-    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Options = _DEFAULTS) -> Work:
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Options = _DEFAULTS
+    ) -> Work:
         call = Call(outputs[0].device, outputs)
         for output, source in zip(outputs, inputs, strict=True):
             _require_counts([output], source, [source.numel() * self._size])
@@ -231,7 +239,9 @@ class ProcessGroup(dist.ProcessGroup):
     def _split(self, tensor: Tensor, rows: Sequence[int]) -> bytes:
         shares = rows or [len(tensor) // self._size] * self._size
         if len(shares) != self._size or sum(shares) != len(tensor) or min(shares) < 0:
-            raise ArgumentError(f"{len(tensor)} rows cannot go to {self._size} ranks as {rows or 'equal parts'}")
+            raise ArgumentError(
+                f"{len(tensor)} rows cannot go to {self._size} ranks as {rows or 'equal parts'}"
+            )
         width = math.prod(tensor.shape[1:])
         return _packed([share * width for share in shares], tensor)
 

@@ -1,6 +1,7 @@
 """Memory that every rank of a group can reach, as tensors."""
 
 import math
+import sys
 from collections.abc import Sequence
 from datetime import timedelta
 
@@ -10,8 +11,7 @@ from torch import Tensor
 
 from cliq import _native
 from cliq.errors import ArgumentError, DeadlineError
-from cliq.torch._call import Call
-from cliq.torch._work import FOREVER
+from cliq.torch._call import CPU, Call
 from cliq.torch.group import ProcessGroup
 
 _ALL_RANKS = -1
@@ -25,7 +25,9 @@ class _Memory:
         self._device = device
 
     def __del__(self) -> None:
-        if self._device.type == "cuda":
+        if sys.is_finalizing():
+            return
+        if self._device != CPU:
             torch.cuda.synchronize(self._device)  # kernels may still be using the tensors
         self.native.close()
 
@@ -82,9 +84,19 @@ class Window:
 
     def wait_signal(self, rank: int, channel: int = 0, timeout: timedelta | None = None) -> None:
         """Takes that rank's next signal. On a GPU the stream waits for it, or with a timeout the host."""
-        seconds, when = (self._router.timeout, self._when()) if timeout is None else (timeout.total_seconds(), None)
-        if not self._memory.native.wait_signal(rank, channel, max(seconds, 0) if when is None else FOREVER, when):
-            raise DeadlineError(f"no signal came from rank {rank} on channel {channel} within {seconds:g} s")
+        native = self._memory.native
+        if timeout is not None:
+            if not native.take_signal(rank, channel, seconds := max(timeout.total_seconds(), 0)):
+                raise DeadlineError(
+                    f"no signal came from rank {rank} on channel {channel} within {seconds:g} s"
+                )
+        elif self._device != CPU:
+            native.wait_signal(rank, channel, self._when())
+        elif not native.take_signal(rank, channel, 0.1):
+            # A long wait is left to the background, so that Ctrl-C can end it.
+            request = native.wait_signal(rank, channel, _native.BACKGROUND)
+            assert request
+            request.wait(math.inf)
 
     def flush(self) -> None:
         """Makes this rank's puts visible at their targets."""
