@@ -117,7 +117,7 @@ bool call_succeeded(struct call *call, cliq_status status) {
     if (status != CLIQ_OK)
         raise_error(status);
     if (call->handle) {
-        call->handle->has_raised |= status != CLIQ_OK && status != CLIQ_ERR_ARGUMENT;
+        call->handle->has_raised |= status >= CLIQ_ERR_TIMEOUT && status <= CLIQ_ERR_ABORTED;
         call->handle->users--;
         release_if_unused(call->handle);
     }

@@ -41,6 +41,11 @@ static PyObject *create_scaled_sum(PyObject *self, PyObject *const *given, Py_ss
                : NULL;
 }
 
+static PyObject *rank_and_size(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    const cliq_comm *comm = ((struct handle *)self)->pointer;
+    return Py_BuildValue("ii", cliq_rank(comm), cliq_size(comm));
+}
+
 static PyObject *has_raised(PyObject *self, PyObject *Py_UNUSED(unused)) {
     return PyBool_FromLong(((struct handle *)self)->has_raised);
 }
@@ -63,10 +68,12 @@ static PyMethodDef methods[] = {
     ENTRY("create_scaled_sum", create_scaled_sum),
     ENTRY("free_op", free_op),
     ENTRY("duplicate", comm_duplicate),
+    ENTRY("shrink", comm_shrink),
     ENTRY("pair", comm_pair),
     ENTRY("create_window", comm_create_window),
     ENTRY("check", check),
     ENTRY("abort", abort_comm),
+    {"rank_and_size", rank_and_size, METH_NOARGS, NULL},
     {"has_raised", has_raised, METH_NOARGS, NULL},
     {"close", handle_close, METH_NOARGS, NULL},
     {0},

@@ -15,7 +15,7 @@ struct handle {
     void (*release)(void *pointer);
     int users;
     bool is_closed;
-    bool has_raised; /* more than a bad argument */
+    bool has_raised; /* a fault that concerns peers */
 };
 
 struct request {
@@ -86,5 +86,6 @@ PyObject *create_id(PyObject *module, PyObject *const *given, Py_ssize_t count);
 PyObject *join(PyObject *module, PyObject *const *given, Py_ssize_t count);
 PyObject *adopt(PyObject *module, PyObject *const *given, Py_ssize_t count);
 PyObject *comm_pair(PyObject *self, PyObject *const *given, Py_ssize_t count);
+PyObject *comm_shrink(PyObject *self, PyObject *const *given, Py_ssize_t count);
 PyObject *comm_duplicate(PyObject *self, PyObject *const *given, Py_ssize_t count);
 PyObject *comm_create_window(PyObject *self, PyObject *const *given, Py_ssize_t count);

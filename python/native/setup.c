@@ -99,3 +99,14 @@ PyObject *comm_pair(PyObject *self, PyObject *const *given, Py_ssize_t count) {
     return end_with_comm(&call, cliq_comm_subset(call.handle->pointer, ranks, 2, ranks[0], &options, &pair),
                          &pair);
 }
+
+PyObject *comm_shrink(PyObject *self, PyObject *const *given, Py_ssize_t count) {
+    struct call call;
+    if (!call_begin(&call, self, "bz", given, count))
+        return NULL;
+    const union argument *a = call.argument;
+    const cliq_options options = on_host(0);
+    cliq_comm *rest;
+    return end_with_comm(
+        &call, cliq_comm_shrink(call.handle->pointer, a[0].bytes, a[1].size, &options, &rest), &rest);
+}

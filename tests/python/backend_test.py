@@ -5,6 +5,7 @@ import gc
 import itertools
 import os
 import threading
+import time
 import weakref
 from datetime import timedelta
 
@@ -328,10 +329,10 @@ class InTheBackground(Ranks):
             self.litter = [dense(sample(9, 100_000)) for _ in range(4)]
         self.meet("dropped")
         if self.rank == 1:
+            time.sleep(0.1)  # in which rank 0 begins to destroy the group
             dist.all_reduce(tensor)
             self.same(tensor, sample(0, 100_000) + sample(1, 100_000))
             del tensor
-        dist.barrier()
         dist.destroy_process_group()
         self.assertIsNone(alive())
 
@@ -408,9 +409,12 @@ class Groups(Ranks):
         if self.rank == 1:
             self.store.set("id", cliq.create_id())
         group = cliq.torch.join(self.store.get("id"), self.rank, 2, TIMEOUT)
-        group.allreduce([tensor := dense(sample(self.rank))]).wait()
+        group.allreduce(tensor := dense(sample(self.rank)), ReduceOp.MAX).wait()
+        group.allreduce([tensor]).wait()
         dist.all_reduce(tensor, group=group)
-        self.same(tensor, 2 * (sample(0) + sample(1)))
+        self.same(tensor, 4 * torch.maximum(sample(0), sample(1)))
+        group.broadcast(tensor := dense(sample(self.rank)), 1).wait()
+        self.same(tensor, sample(1))
         group.shutdown()
 
 
@@ -434,6 +438,11 @@ class Faults(Ranks):
             die()
         make = blocking if self.rank == 0 else waited
         self.raises(cliq.PeerError, "rank 1", make, dist.all_reduce, dense(sample(0)))
+        rest = dist.group.WORLD.without()
+        self.assertEqual((rest.rank(), rest.size()), (self.rank // 2, 2))
+        dist.all_reduce(tensor := dense(sample(self.rank)), group=rest)
+        self.same(tensor, sample(0) + sample(2))
+        rest.shutdown()
 
     @on_ranks(2, killed=1)
     def test_a_dead_sender(self):

@@ -18,13 +18,13 @@ def join(group_id: bytes, rank: int, size: int, timeout: timedelta = timedelta(m
     It needs no store, launcher or default group.
     """
     seconds = _seconds(timeout)
-    return ProcessGroup(_native.join(group_id, rank, size, seconds), rank, size, seconds)
+    return ProcessGroup(_native.join(group_id, rank, size, seconds), seconds)
 
 
 def _meet_at_store(store: dist.Store, rank: int, size: int, timeout: timedelta) -> ProcessGroup:
     seconds = _seconds(timeout)
     comm = _native.adopt(lambda own: allgather_through(store, rank, size, seconds, own), rank, size, seconds)
-    return ProcessGroup(comm, rank, size, seconds, store)
+    return ProcessGroup(comm, seconds, store)
 
 
 def _seconds(timeout: timedelta) -> float:

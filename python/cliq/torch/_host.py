@@ -32,14 +32,14 @@ class Background:
             self._hand_over()
 
     def wait(self, seconds: float) -> bool:
-        if not self._advance(seconds):
+        if not self.advance(seconds):
             return False
         if self._error:
             raise self._error
         return True
 
     def has_ended(self) -> bool:
-        return self._advance(0)
+        return self.advance(0)
 
     def source(self) -> int:
         raise ArgumentError("only a receive has a source")
@@ -50,7 +50,7 @@ class Background:
             # Only an exception from a callback is an error to C++ too, as DDP needs.
             self._future = self._promise.then(self._outcome)
             if getattr(_thread, "is_calling_back", False):
-                self._advance(FOREVER)  # the caller may wait for the future, which this thread would complete
+                self.advance(FOREVER)  # the caller may wait for the future, which this thread would complete
             self._hand_over()
         return self._future
 
@@ -58,7 +58,8 @@ class Background:
         self.wait(FOREVER)
         return self.results
 
-    def _advance(self, seconds: float) -> bool:
+    def advance(self, seconds: float) -> bool:
+        """Whether the call has ended in time, with or without an error."""
         if not self._lock.acquire(True, seconds):
             return False
         try:
@@ -86,7 +87,7 @@ class Background:
         self._call.copy_out()
 
     def _hand_over(self) -> None:
-        self._advance(0)
+        self.advance(0)
         self._lock.acquire()
         if not self._requests:
             self._release()
@@ -115,7 +116,7 @@ class Receive(Background):
         self._timeout = timeout
 
     def wait(self, seconds: float) -> bool:
-        if seconds == FOREVER and not self._advance(self._timeout):
+        if seconds == FOREVER and not self.advance(self._timeout):
             late = DeadlineError(f"no message came from {self._peer} within {self._timeout:g} s")
             if not self._lock.acquire(blocking=False):
                 raise late
@@ -124,7 +125,7 @@ class Receive(Background):
                     self._request.cancel()
             finally:
                 self._lock.release()
-            self._advance(FOREVER)
+            self.advance(FOREVER)
             self._error = self._error and late  # unless it came just in time
         return super().wait(seconds)
 

@@ -2,6 +2,8 @@
 
 import atexit
 import os
+import sys
+import weakref
 from functools import partial
 
 import torch
@@ -11,7 +13,7 @@ from cliq.errors import ArgumentError
 from cliq.torch._call import CPU, Call
 from cliq.torch._host import Background, Receive
 from cliq.torch._streams import Lane, MessageLane, current_stream
-from cliq.torch._work import Progress
+from cliq.torch._work import FOREVER, Progress
 
 ANY_SOURCE = -1
 
@@ -24,11 +26,12 @@ class Router:
         self.collectives: Lane | None = None
         self._messages: dict[tuple[int, int], MessageLane] = {}
         self._device: torch.device | None = None
+        self._latest: weakref.ref[Background] | None = None  # it lives at least until it ends
         self._rank = rank
         self._timeout = timeout
         self._process = os.getpid()
         self._is_aborted = False
-        atexit.register(self.close)  # while callbacks can still run
+        atexit.register(self._close_at_exit)  # while callbacks can still run
 
     def place(self, device: torch.device) -> tuple[Comm, int | None]:
         """The communicator and the `when` of a blocking collective."""
@@ -45,7 +48,11 @@ class Router:
         call.copy_out()
 
     def start(self, call: Call) -> Progress:
-        return Background(self.host, call) if call.device == CPU else self._lane(call.device).start(call)
+        if call.device != CPU:
+            return self._lane(call.device).start(call)
+        background = Background(self.host, call)
+        self._latest = weakref.ref(background)
+        return background
 
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Progress:
         call = Call(tensor.device, [tensor])
@@ -104,20 +111,27 @@ class Router:
         for comm in self._comms():
             comm.abort(reason.encode())
 
-    def close(self) -> None:
-        """Lets the GPU catch up with the host first, and raises a fault there that nobody has seen."""
-        atexit.unregister(self.close)
-        if os.getpid() != self._process:
-            return
+    def close(self, finishes: bool = True) -> None:
+        atexit.unregister(self._close_at_exit)
         try:
-            for lane in self._lanes():
-                lane.drain()
-            if self._device:
-                torch.cuda.synchronize(self._device)
-            if not self._is_aborted and not any(comm.has_raised() for comm in self._comms()):
-                for lane in self._lanes():
-                    lane.check()
+            if finishes and not self._is_aborted and not any(comm.has_raised() for comm in self._comms()):
+                self._finish()
         finally:
             for comm in self._comms():
                 comm.close()
-            self.collectives, self._messages, self._device = None, {}, None
+            self.collectives, self._messages, self._device, self._latest = None, {}, None, None
+
+    def _finish(self) -> None:
+        """Peers need the calls that are still queued. Raises a fault on the GPU that nobody has seen."""
+        if latest := self._latest and self._latest():
+            latest.advance(FOREVER)
+        for lane in self._lanes():
+            lane.drain()
+        if self._device:
+            torch.cuda.synchronize(self._device)
+        for lane in self._lanes():
+            lane.check()
+
+    def _close_at_exit(self) -> None:
+        if os.getpid() == self._process:
+            self.close(finishes=not hasattr(sys, "last_value"))  # which an uncaught exception sets

@@ -1,6 +1,7 @@
 """torch.distributed's calls, in terms of cliq's."""
 
 import math
+import warnings
 from array import array
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
@@ -37,6 +38,15 @@ def _require_type(tensors: Tensors, like: Tensor) -> None:
             raise ArgumentError(f"the call has tensors of both {like.dtype} and {tensor.dtype}")
 
 
+def _spell_out(tensors: Tensors, opts: Options) -> tuple[Tensors, Options]:
+    """For the short forms allreduce(tensor, op) and broadcast(tensor, root)."""
+    if isinstance(opts, int):
+        opts = SimpleNamespace(asyncOp=True, rootRank=opts)
+    elif isinstance(opts, dist.ReduceOp):  # its constants count as instances
+        opts = SimpleNamespace(asyncOp=True, reduceOp=opts if hasattr(opts, "op") else dist.ReduceOp(opts))
+    return [tensors] if isinstance(tensors, Tensor) else tensors, opts
+
+
 def _packed(counts: Iterable[int], like: Tensor) -> bytes:
     scale = 1 if like.dtype in TYPES else like.itemsize
     return array("Q", [count * scale for count in counts]).tobytes()
@@ -45,12 +55,11 @@ def _packed(counts: Iterable[int], like: Tensor) -> bytes:
 class ProcessGroup(dist.ProcessGroup):
     """Python's callers reach these methods directly, without PyTorch's dispatcher."""
 
-    def __init__(
-        self, comm: Comm, rank: int, size: int, timeout: float, store: dist.Store | None = None
-    ) -> None:
+    def __init__(self, comm: Comm, timeout: float, store: dist.Store | None = None) -> None:
+        rank, size = comm.rank_and_size()
         super().__init__(rank, size)
         self.router = Router(comm, rank, timeout)
-        self._rank, self._size, self._store = rank, size, store
+        self._rank, self._size, self._timeout, self._store = rank, size, timeout, store
         self._name = self._description = ""
         self._batch: list[Progress] | None = None
 
@@ -77,6 +86,8 @@ class ProcessGroup(dist.ProcessGroup):
     # ---- Reductions ----
 
     def allreduce(self, tensors: Tensors, opts: Options = _DEFAULTS) -> Work:
+        if type(opts) is not dist.AllreduceOptions or type(tensors) is not list:
+            tensors, opts = _spell_out(tensors, opts)
         (tensor,) = tensors
         # The commonest call has a short way, on which it makes no object.
         if not opts.asyncOp and (code := TYPES.get(tensor.dtype)) and (op := op_code(opts.reduceOp)):
@@ -147,6 +158,7 @@ class ProcessGroup(dist.ProcessGroup):
     # ---- Collectives that only move data ----
 
     def broadcast(self, tensors: Tensors, opts: Options = _DEFAULTS) -> Work:
+        tensors, opts = _spell_out(tensors, opts)
         (tensor,) = tensors
         call = Call(tensor.device, tensors)
         address = call.reads(tensor) if opts.rootRank == self._rank else call.writes(tensor)
@@ -282,6 +294,14 @@ class ProcessGroup(dist.ProcessGroup):
     def synchronize(self) -> None:
         """Waits for the current stream and for the collectives on the GPU, and raises the group's fault."""
         self.router.synchronize()
+
+    def without(self, ranks: Sequence[int] = ()) -> "ProcessGroup":
+        """A new group of the living ranks that are not listed, which all call this, even after a fault."""
+        rest = self.router.host.shrink(array("i", ranks).tobytes(), len(ranks))
+        return ProcessGroup(rest, self._timeout)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        warnings.warn("a cliq group keeps the timeout with which it was made", stacklevel=3)
 
     def abort(self) -> None:
         self.router.abort("the process group was aborted")
