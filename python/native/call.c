@@ -44,6 +44,7 @@ static void release_if_unused(struct handle *handle) {
     PyThreadState *thread = PyEval_SaveThread(); /* the last callbacks need the GIL */
     handle->release(pointer);
     PyEval_RestoreThread(thread);
+    Py_CLEAR(handle->comm);
 }
 
 PyObject *handle_close(PyObject *self, PyObject *Py_UNUSED(unused)) {
@@ -117,7 +118,8 @@ bool call_succeeded(struct call *call, cliq_status status) {
     if (status != CLIQ_OK)
         raise_error(status);
     if (call->handle) {
-        call->handle->has_raised |= status >= CLIQ_ERR_TIMEOUT && status <= CLIQ_ERR_ABORTED;
+        struct handle *comm = call->handle->comm ? call->handle->comm : call->handle;
+        comm->has_raised |= status >= CLIQ_ERR_TIMEOUT && status <= CLIQ_ERR_ABORTED;
         call->handle->users--;
         release_if_unused(call->handle);
     }

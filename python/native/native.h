@@ -13,6 +13,7 @@ struct handle {
     PyObject base;
     void *pointer;
     void (*release)(void *pointer);
+    struct handle *comm; /* of a window, until that is freed */
     int users;
     bool is_closed;
     bool has_raised; /* a fault that concerns peers */

@@ -13,10 +13,13 @@ PyObject *comm_create_window(PyObject *self, PyObject *const *given, Py_ssize_t 
         return NULL;
     cliq_win *window;
     const cliq_space space = call.argument[1].number ? CLIQ_DEVICE : CLIQ_HOST;
-    return call_succeeded(&call,
-                          cliq_win_create(call.handle->pointer, call.argument[0].size, space, NULL, &window))
-               ? handle_wrap(window_type, window, free_window)
-               : NULL;
+    if (!call_succeeded(&call,
+                        cliq_win_create(call.handle->pointer, call.argument[0].size, space, NULL, &window)))
+        return NULL;
+    PyObject *wrapped = handle_wrap(window_type, window, free_window);
+    if (wrapped)
+        ((struct handle *)wrapped)->comm = (struct handle *)Py_NewRef(self);
+    return wrapped;
 }
 
 METHOD(put, "zzizw", cliq_put(it, a[0].address, a[1].size, a[2].number, a[3].size, call.when))
