@@ -1,5 +1,5 @@
-/* Shrinking a communicator. It has no leader, so no rank's death is special. tests/faults/shrink.pml is a
- * model.
+/* Shrinking a communicator. It has no leader, so no rank's death is special. tests/faults/models/shrink.pml
+ * is a model.
  *
  * A rank's view is the set that it leaves out: those that it lists, that it finds gone, or that a member of
  * its view leaves out. Within a call it only grows. A rank whose members all post the same view builds a
@@ -45,7 +45,7 @@ struct shrink {
     int *members;
     int member_count;
     bool has_grown;
-    uint64_t outnumbered_since;
+    uint64_t begun_at, outnumbered_since;
     cliq_comm *candidate;
     cliq_status outcome; /* CLIQ_PENDING until the call's is known */
     cliq_fault setback;  /* why this rank is stuck, or why the call fails */
@@ -186,6 +186,11 @@ static cliq_status seek_accord(void *context) {
         return refuse_minority(shrink);
     if (has(shrink->view, shrink->comm->rank))
         return CLIQ_PENDING;
+    /* A member may be waiting, without a deadline, for a rank that is left out. */
+    if (least == DIFFERS && shrink->member_count < shrink->comm->size && cq_now() - shrink->begun_at > GRACE)
+        cq_raise(&shrink->comm->group, CLIQ_ERR_ABORTED, shrink->comm->rank, 0,
+                 "rank %d is shrinking the communicator, and waits for the others to do so",
+                 shrink->comm->rank);
     if (shrink->own->is_stuck)
         return least == IS_STUCK ? cq_fault_adopt(&shrink->setback) : CLIQ_PENDING;
     return least == DIFFERS ? CLIQ_PENDING : CLIQ_OK;
@@ -316,7 +321,7 @@ static cliq_status run(struct shrink *shrink, const int *drop, size_t count, cli
 
 static cliq_status shrink_comm(cliq_comm *comm, const int *drop, size_t count, const cliq_options *given,
                                cliq_comm **rest) {
-    struct shrink shrink = {comm, .outcome = CLIQ_PENDING};
+    struct shrink shrink = {comm, .begun_at = cq_now(), .outcome = CLIQ_PENDING};
     CQ_TRY(cq_check_child_call(comm, given, &shrink.options, rest));
     CQ_REQUIRE(drop || count == 0, "drop is NULL, but count is not 0");
     for (size_t i = 0; i < count; i++)

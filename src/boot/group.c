@@ -1,5 +1,6 @@
 #include "boot/group.h"
 
+#include <errno.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -16,6 +17,8 @@ static cliq_status create_board(int size, int *fd) {
 
 static cliq_status take_place(struct cq_group *group) {
     void *board;
+    if (group->board_fd == CQ_NO_FD)
+        return cq_fail_system(EMFILE, "receive a descriptor");
     CQ_TRY(cq_shared_map(group->board_fd, cq_board_bytes(group->size), &board));
     group->board = board;
     group->diary = &cq_member(group, group->rank)->diary;

@@ -78,9 +78,11 @@ static cliq_status send_report(int link, const struct report *report, int fd) {
 /* Anything but a report with the job's token counts as a hang-up: CLIQ_ERR_PEER. */
 static cliq_status receive_report(const struct cq_star *star, int link, struct report *report, int *fd) {
     const struct iovec whole = {report, sizeof *report};
-    size_t bytes;
+    size_t bytes = 0;
     memset(report, 0, sizeof *report);
-    CQ_TRY(cq_socket_receive(link, &whole, 1, &bytes, fd));
+    const cliq_status status = cq_socket_receive(link, &whole, 1, &bytes, fd);
+    if (status != CLIQ_OK && bytes == 0) /* else only the descriptor is lost, which the next round can tell */
+        return status;
     report->message[sizeof report->message - 1] = '\0';
     if (bytes < offsetof(struct report, rank) || !cq_tokens_equal(&report->token, &star->seat->id.token) ||
         (report->version == CQ_PROTOCOL_VERSION && bytes != sizeof *report))

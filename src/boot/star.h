@@ -36,7 +36,8 @@ struct cq_star {
 /* Both calls take this rank's status so far, explained by cq_error(), and return the shared verdict. */
 
 /* Connects the ranks, and checks that they agree on the size and the settings. Rank 0 gives `*fd`, and the
- * others get a duplicate. Whatever the result, the caller closes the star and `*fd`. */
+ * others get a duplicate, or CQ_NO_FD if they have no room for one. Whatever the result, the caller closes
+ * the star and `*fd`. */
 cliq_status cq_star_open(struct cq_star *star, const struct cq_seat *seat, cliq_status own, int *fd);
 cliq_status cq_star_agree(struct cq_star *star, cliq_status own);
 void cq_star_close(struct cq_star *star);

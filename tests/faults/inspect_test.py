@@ -116,12 +116,17 @@ class Doctor(Case):
             r"instructions +portable",
             r"link +shared memory",
             r"trial +passed",
+            r"RDMA +no|(RoCE|InfiniBand), ",
             r"open files +\d+",
         ):
             self.assertRegex(report, pattern)
         env = {"CLIQ_SIMD": "portable", "CLIQ_LINKS": "tcp", "CLIQ_TOKEN": "not for showing"}
         report = self.succeeds("sh", "-c", 'ulimit -n 200 && exec "$0" doctor', CLIQ, env=env)
-        for pattern in (r"reductions use +portable", r"link +TCP on loopback", r"200\n +Remedy: `ulimit -n"):
+        for pattern in (
+            r"reductions use +portable",
+            r"link +the one between hosts",
+            r"200\n +Remedy: `ulimit -n",
+        ):
             self.assertRegex(report, pattern)
         self.assertNotIn(env["CLIQ_TOKEN"], report + self.succeeds(CLIQ, "settings", env=env))
 

@@ -167,6 +167,18 @@ TEST(half_is_no_majority) {
     RUN(4, drop_each_other);
 }
 
+static void call_out_of_a_receive(struct rank *self) {
+    if (self->rank == 2)
+        raise(SIGSTOP);
+    if (self->rank == 1)
+        EXPECT(cliq_recv(self->comm, NULL, 0, 2, 0, NULL, CLIQ_NOW), CLIQ_ERR_ABORTED, "rank 0 is shrinking");
+    shrink_to(self, &(int){2}, self->rank == 0, 3);
+}
+
+TEST(a_rank_that_waits_for_a_dropped_one_is_called_out) {
+    RUN(3, call_out_of_a_receive, .victims = 1 << 2);
+}
+
 static void misuse(struct rank *self) {
     cliq_comm *rest;
     REFUSED(cliq_comm_shrink(NULL, NULL, 0, NULL, &rest), "comm is NULL");

@@ -21,3 +21,12 @@ file(STRINGS faults/failing.c wrapped REGEX "^WRAP")
 list(TRANSFORM wrapped REPLACE "^[A-Z_]+\\(([a-z0-9_]+),.*" "-Wl,--wrap=\\1")
 target_link_options(campaign_test PRIVATE ${wrapped})
 add_suite_on_hosts(campaign halves campaign random_harm)
+
+add_c_suite(pitfall host faults/pitfall_test.c cliq_internals)
+target_sources(pitfall_test PRIVATE faults/workload.c)
+# Sanitizers keep freed memory, so this is no host suite.
+add_c_suite(limit limits faults/limit_test.c cliq)
+add_test_program(recovery_bench faults/recovery_bench.c cliq)
+
+add_suite(models proofs ${here}/with-tools spin cc -- ${faults}/check-models)
+add_suite(fuzz proofs ${here}/with-tools clang setarch -- ${faults}/fuzz/run ${PROJECT_BINARY_DIR} -seed=1 -runs=40000)

@@ -14,6 +14,7 @@ enum action {
     ALLGATHER,
     ALLTOALL,
     PASS_ON,
+    PUT_ON,
     BARRIER,
     ACTIONS
 };
@@ -24,6 +25,7 @@ struct step {
     uint32_t salt;
     size_t count; /* of a block */
     int root;
+    double patience;
 };
 
 static uint32_t in[MOST_BLOCKS * MOST_COUNT], out[MOST_BLOCKS * MOST_COUNT];
@@ -82,11 +84,27 @@ static cliq_status pass_on(const struct step *step) {
     cliq_request *request;
     CQ_TRY(cliq_recv(step->comm, out, bytes, from, 0, NULL, cliq_async(&request)));
     const cliq_status sent = cliq_send(step->comm, in, bytes, (from + 2) % size, 0, CLIQ_NOW);
-    if (sent != CLIQ_OK)
+    const cliq_status status = sent == CLIQ_OK ? cliq_wait(&request, step->patience) : sent;
+    if (status == CLIQ_OK)
+        return check_block(step, out, from, 0);
+    cliq_comm_abort(step->comm, 0, NULL, 0);
+    cliq_wait(&request, CLIQ_FOREVER);
+    return status;
+}
+
+static cliq_status put_on(const struct step *step) {
+    const int size = cliq_size(step->comm);
+    const int from = (cliq_rank(step->comm) + size - 1) % size;
+    cliq_win *win;
+    CQ_TRY(cliq_win_create(step->comm, step->count * sizeof *in, CLIQ_HOST, NULL, &win));
+    cliq_status status =
+        cliq_put_signal(win, in, step->count * sizeof *in, (from + 2) % size, 0, 1, CLIQ_NOW);
+    if (status == CLIQ_OK && (status = cliq_wait_signal(win, from, 1, step->patience, CLIQ_NOW)) == CLIQ_OK)
+        check_block(step, cliq_win_ptr(win, cliq_rank(step->comm)), from, 0);
+    else /* before a put can find the window gone */
         cliq_comm_abort(step->comm, 0, NULL, 0);
-    CQ_TRY(cliq_wait(&request, CLIQ_FOREVER));
-    check_block(step, out, from, 0);
-    return sent;
+    cliq_win_free(win);
+    return status;
 }
 
 static cliq_status act(const struct step *step, enum action action) {
@@ -113,6 +131,7 @@ static cliq_status act(const struct step *step, enum action action) {
     case ALLTOALL:
         CQ_TRY(cliq_alltoall(comm, in, out, count, CLIQ_U32, CLIQ_NOW));
         return check_blocks(step, own_block);
+    case PUT_ON: return put_on(step);
     case PASS_ON: return pass_on(step);
     default: return cliq_barrier(comm, CLIQ_NOW);
     }
@@ -125,6 +144,7 @@ cliq_status run_workload(cliq_comm *comm, struct workload workload) {
         struct step step = {comm, (uint32_t)random_next(&workload.seed)};
         step.count = 1 + random_size(&workload.seed, MOST_COUNT - 1);
         step.root = (int)random_below(&workload.seed, (size_t)cliq_size(comm));
+        step.patience = workload.patience > 0 ? workload.patience : CLIQ_FOREVER;
         if (number == workload.aborting_step)
             cliq_comm_abort(comm, 1, "as planned", 0);
         status = act(&step, workload.only_sets_up ? SUM_IN_WINDOW
@@ -134,5 +154,5 @@ cliq_status run_workload(cliq_comm *comm, struct workload workload) {
     }
     if (status != CLIQ_OK) /* the error may have been a duplicate's */
         cliq_comm_abort(comm, 2, cliq_last_error(), 0);
-    return status;
+    return status == CLIQ_PENDING ? CLIQ_ERR_TIMEOUT : status;
 }

@@ -8,6 +8,7 @@ struct workload {
     int steps;
     int aborting_step; /* or -1 */
     bool only_sets_up; /* each step makes a window and a duplicate */
+    double patience;   /* for waits that have no deadline of their own; 0 for none */
 };
 
 /* Collective. Returns the first error, after which the communicator has a fault. */

@@ -110,7 +110,7 @@ static void examine_limits(void) {
 static void describe_host_paths(const cliq_comm *comm) {
     const struct cq_host *host = &comm->host;
     if (comm->spread) {
-        finding("link", "TCP on loopback, since CLIQ_LINKS leaves out shm");
+        finding("link", "the one between hosts, since CLIQ_LINKS leaves out shm");
         remedy("unset CLIQ_LINKS");
         return;
     }
@@ -163,6 +163,38 @@ static struct cq_phrase address_phrase(const unsigned char bytes[16]) {
     return phrase;
 }
 
+/* Returns whether a port can be used. */
+static bool examine_rdma(void) {
+    int count = 0;
+    bool any_serves = false;
+    if (cliq_rdma_count(&count) != CLIQ_OK) {
+        finding("RDMA", "none: %s", cq_error());
+        remedy("install libibverbs and the card's provider (ibverbs-providers)");
+    } else if (count == 0) {
+        finding("RDMA", "no port");
+        remedy("load the card's driver, and in a container pass /dev/infiniband in; see `ibv_devinfo`");
+    }
+    for (int index = 0; index < count; index++) {
+        cliq_rdma_port port = {sizeof port};
+        if (cliq_rdma_describe(index, &port) != CLIQ_OK) {
+            finding("RDMA", "%s", cq_error());
+            continue;
+        }
+        finding(cq_phrase("%s:%d", port.device, port.port).text, "%s, %s, %s",
+                port.is_ethernet ? "RoCE" : "InfiniBand", port.is_active ? "active" : "down",
+                port.gid_index < 0
+                    ? "no usable GID"
+                    : cq_phrase("GID %d (%s)", port.gid_index, address_phrase(port.gid).text).text);
+        if (!port.is_active)
+            remedy("check the cable, and %s",
+                   port.is_ethernet ? "bring the interface up" : "the subnet manager");
+        else if (port.gid_index < 0)
+            remedy("give its interface an address, or name a GID in CLIQ_RDMA_GID");
+        any_serves |= port.is_active && port.gid_index >= 0;
+    }
+    return any_serves;
+}
+
 static bool examine_network(const struct cq_settings *settings) {
     struct cq_ip ips[CQ_VENUE_ADDRESSES];
     size_t count = 0;
@@ -174,7 +206,13 @@ static bool examine_network(const struct cq_settings *settings) {
     for (size_t i = 0; status == CLIQ_OK && i < count; i++)
         finding("address", "%s%s", address_phrase(ips[i].bytes).text,
                 cq_ip_is_loopback(ips[i]) ? ", which no other host can reach" : "");
-    finding("link", "%s", links & CQ_LINK_TCP ? "TCP" : "none, since CLIQ_LINKS leaves out tcp");
+    const bool has_rdma = examine_rdma();
+    if (has_rdma && links & CQ_LINK_VERBS)
+        finding("link", "verbs, if every host has a port");
+    else if (links & CQ_LINK_TCP)
+        finding("link", "TCP, since %s", has_rdma ? "CLIQ_LINKS leaves out verbs" : "no RDMA port serves");
+    else
+        finding("link", "none, since CLIQ_LINKS leaves out tcp");
     return status == CLIQ_OK;
 }
 
