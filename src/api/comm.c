@@ -173,6 +173,7 @@ static void close_comm(cliq_comm *comm) {
         cq_streams_drain(&comm->streams);
 
     cq_reach_stop_kernels(&comm->reach);
+    cq_proxy_stop(comm->proxy);
     cq_keeper_stop(&comm->group);
     pthread_mutex_lock(&comm->lock);
     if (comm->blocking)

@@ -137,13 +137,11 @@ void cq_exposure_destroy(struct cq_exposure *exposure) {
 
 void cq_one_sided_stop(cliq_comm *comm) {
     close_loop(comm);
-    pthread_mutex_lock(&comm->lock);
-    struct cq_proxy *proxy = atomic_exchange(&comm->proxy, NULL);
-    pthread_mutex_unlock(&comm->lock);
-    cq_proxy_destroy(proxy);
+    cq_proxy_end_waits(comm->proxy);
 }
 
 void cq_one_sided_destroy(cliq_comm *comm) {
+    cq_proxy_destroy(atomic_exchange(&comm->proxy, NULL));
     while (comm->one_sided.exposures)
         cq_withdraw(comm, comm->one_sided.exposures);
     comm->is_closed = true;

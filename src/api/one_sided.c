@@ -49,7 +49,6 @@ static cliq_status locate(cliq_comm *comm, const char *name, struct cq_piece *pi
         return CLIQ_OK;
     /* The stream alone may touch managed memory, and what a graph allocates. */
     piece->is_on_device |= buffer.bytes && buffer.facts.kind != CQ_PINNED_MEMORY;
-    piece->home = buffer.bytes ? cq_find_home(&comm->one_sided, piece) : NULL;
     return cq_buffer_check_reach(comm->gpu, name, &buffer, when.arg);
 }
 
@@ -74,7 +73,7 @@ struct background {
 };
 
 static void complete(struct cq_access *access, cliq_status status, const char *explanation) {
-    access->exposure->users--;
+    cq_count_use(access, -1);
     cq_request_complete(access->context, status, explanation);
 }
 
@@ -91,23 +90,32 @@ static cliq_status start_in_background(cliq_comm *comm, const struct cq_access *
     kept->access.pieces = bytes ? memcpy(kept->pieces, access->pieces, bytes) : NULL;
     kept->access.on_done = complete;
     kept->access.context = request;
-    access->exposure->users++;
-    if (proxy)
-        cq_proxy_await_signal(proxy, &kept->access);
-    const cliq_status status = proxy ? CLIQ_OK : cq_access_start(&comm->one_sided, &kept->access);
+    cq_count_use(access, 1);
+    const cliq_status status = proxy ? cq_proxy_await_signal(proxy, &kept->access)
+                                     : cq_access_start(&comm->one_sided, &kept->access);
     if (status == CLIQ_OK) {
         *result = request;
     } else {
-        access->exposure->users--;
+        cq_count_use(access, -1);
         cq_request_destroy(request);
     }
     return status;
 }
 
+static cliq_status start(cliq_comm *comm, struct cq_access *access, cliq_when when) {
+    struct cq_proxy *proxy;
+    if (when.kind == CLIQ_WHEN_NOW)
+        return cq_access_start(&comm->one_sided, access);
+    CQ_TRY(cq_check_still_open(&comm->one_sided));
+    if (when.kind == CLIQ_WHEN_ASYNC)
+        return start_in_background(comm, access, when.arg);
+    CQ_TRY(find_proxy(comm, &proxy));
+    return cq_proxy_enqueue(proxy, access, when.arg);
+}
+
 /* The target has been checked. */
 static cliq_status run(cliq_win *win, struct cq_access *access, cliq_when when) {
     cliq_comm *comm = win->comm;
-    struct cq_proxy *proxy;
     access->exposure = &win->exposure;
     if (when.kind == CLIQ_WHEN_STREAM && !comm->has_streams)
         return cq_fail_no_streams(comm);
@@ -116,13 +124,17 @@ static cliq_status run(cliq_win *win, struct cq_access *access, cliq_when when) 
         if (comm->gpu)
             CQ_TRY(locate(comm, cq_is_atomic(access) ? "before" : "data", &access->pieces[i], when));
     }
-    if (when.kind == CLIQ_WHEN_NOW)
-        return cq_access_start(&comm->one_sided, access);
-    CQ_TRY(cq_check_still_open(&comm->one_sided));
-    if (when.kind == CLIQ_WHEN_ASYNC)
-        return start_in_background(comm, access, when.arg);
-    CQ_TRY(find_proxy(comm, &proxy));
-    return cq_proxy_enqueue(proxy, access, when.arg);
+    /* A stream keeps its source's window, and a card needs that window's key. */
+    if (when.kind != CLIQ_WHEN_STREAM && !(comm->spread && comm->spread->adapters.count))
+        return start(comm, access, when);
+    win->exposure.users++;
+    for (size_t i = 0; i < access->count; i++) {
+        if (access->pieces[i].data && access->pieces[i].bytes)
+            cq_find_home(&comm->one_sided, &win->exposure, &access->pieces[i]);
+    }
+    const cliq_status status = start(comm, access, when);
+    cq_count_use(access, -1);
+    return status;
 }
 
 /* For a call with one piece. `name` is that of the target's argument. */

@@ -248,12 +248,12 @@ cliq_status cliq_win_free(cliq_win *win) {
     if (!win)
         return CLIQ_OK;
     cliq_comm *comm = win->comm;
-    const bool is_registered = win->exposure.parts.is_registered;
-    if (!is_registered)
+    if (!win->exposure.parts.is_registered)
         cq_directory_remove(&comm->windows, &win->window);
+    pthread_mutex_lock(&comm->one_sided.lock);
+    win->exposure.is_freed = true;
+    pthread_mutex_unlock(&comm->one_sided.lock);
     pthread_mutex_lock(&comm->lock);
-    if (is_registered)
-        cq_withdraw(comm, &win->exposure);
     win->next_retired = comm->retired;
     comm->retired = win;
     cq_reap_windows(comm);

@@ -10,17 +10,28 @@ cliq_status cq_check_still_open(const struct cq_one_sided *one_sided) {
                : CLIQ_OK;
 }
 
-struct cq_exposure *cq_find_home(struct cq_one_sided *one_sided, const struct cq_piece *piece) {
+static bool holds(const struct cq_exposure *exposure, const struct cq_piece *piece) {
+    const struct cq_part *part = cq_own_part(exposure);
+    return piece->bytes <= part->bytes &&
+           (uintptr_t)piece->data - (uintptr_t)part->address <= part->bytes - piece->bytes;
+}
+
+void cq_find_home(struct cq_one_sided *one_sided, struct cq_exposure *likeliest, struct cq_piece *piece) {
     pthread_mutex_lock(&one_sided->lock);
-    struct cq_exposure *exposure = one_sided->exposures;
-    for (; exposure; exposure = exposure->next) {
-        const struct cq_part *part = cq_own_part(exposure);
-        if (piece->bytes <= part->bytes &&
-            (uintptr_t)piece->data - (uintptr_t)part->address <= part->bytes - piece->bytes)
-            break;
-    }
+    struct cq_exposure *exposure = holds(likeliest, piece) ? likeliest : one_sided->exposures;
+    while (exposure && (exposure->is_freed || !holds(exposure, piece)))
+        exposure = exposure->next;
+    if ((piece->home = piece->held = exposure))
+        exposure->users++;
     pthread_mutex_unlock(&one_sided->lock);
-    return exposure;
+}
+
+void cq_count_use(const struct cq_access *access, int change) {
+    access->exposure->users += change;
+    for (size_t i = 0; i < access->count; i++) {
+        if (access->pieces[i].held)
+            access->pieces[i].held->users += change;
+    }
 }
 
 /* ---- Device memory that neither the GPU nor a card can move goes through a copy on the host ---- */
@@ -86,11 +97,6 @@ static void end_on_wire(struct cq_transfer *transfer, cliq_status status, const 
 }
 
 static cliq_status start_on_wire(struct cq_one_sided *one_sided, struct cq_access *access) {
-    const struct cq_exposure *exposure = access->exposure;
-    for (size_t i = 0; exposure->far && exposure->far[one_sided->rank].fabric && i < access->count; i++) {
-        if (!access->pieces[i].home && !cq_is_atomic(access))
-            access->pieces[i].home = cq_find_home(one_sided, &access->pieces[i]);
-    }
     CQ_TRY(make_copies(access, one_sided->rank));
     return cq_wire_access(one_sided->wire, access);
 }
@@ -174,6 +180,7 @@ cliq_status cq_signal_await(struct cq_one_sided *one_sided, const struct cq_acce
                             bool is_patient) {
     struct cq_group *group = one_sided->group;
     const int neighbour = cq_neighbour(one_sided, wait->transfer.peer);
+    CQ_TRY(cq_check_still_open(one_sided));
     if (neighbour == CQ_NOBODY)
         return cq_wire_await_signal(one_sided->wire, wait, span, is_patient);
     return cq_wait(

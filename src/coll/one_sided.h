@@ -26,8 +26,10 @@ static inline int cq_neighbour(const struct cq_one_sided *one_sided, int rank) {
     return !map ? rank : map->host_of[rank] == map->host_of[map->rank] ? map->local_rank[rank] : CQ_NOBODY;
 }
 
-/* The window in whose own part all of a piece lies, or NULL. */
-struct cq_exposure *cq_find_home(struct cq_one_sided *one_sided, const struct cq_piece *piece);
+/* Finds the window in whose own part all of a piece lies, if any, and counts a use of it. */
+void cq_find_home(struct cq_one_sided *one_sided, struct cq_exposure *likeliest, struct cq_piece *piece);
+/* Counts one use more, or one fewer, of the windows that an access needs. */
+void cq_count_use(const struct cq_access *access, int change);
 
 /* For any but CQ_AWAIT_SIGNAL. Returns when it is done, or has begun if it is a background one; after an
  * error from the latter, on_done is not called. */

@@ -46,23 +46,22 @@ static void look_for_signal(const struct cq_proxy *proxy, const struct cq_lane *
 
 /* These two return whether anything has ended. */
 static bool serve_lane(struct cq_proxy *proxy, struct cq_lane *lane, _Atomic uint64_t *gate) {
-    const uint64_t value = *gate;
-    if (!(value & CQ_FULL))
-        return false;
-    if (!lane->running) {
-        lane->running = (struct cq_errand *)(uintptr_t)(value & ~CQ_FULL); /* NOLINT(*int-to-ptr) */
-        lane->deadline = cq_deadline(proxy->one_sided->group->seat.timeout);
-        /* Its queuer wrote it under the lock. */
+    struct cq_errand *errand = lane->running;
+    if (!errand && *gate & CQ_FULL) {
         pthread_mutex_lock(&proxy->lock);
+        lane->running = errand = (struct cq_errand *)(uintptr_t)(*gate & ~CQ_FULL); /* NOLINT(*int-to-ptr) */
         pthread_mutex_unlock(&proxy->lock);
-        begin_errand(proxy, lane->running);
+        lane->deadline = cq_deadline(proxy->one_sided->group->seat.timeout);
+        if (errand)
+            begin_errand(proxy, errand);
     }
-    if (lane->running->access.kind == CQ_AWAIT_SIGNAL)
+    if (errand && errand->access.kind == CQ_AWAIT_SIGNAL)
         look_for_signal(proxy, lane);
-    if (!lane->running->is_done)
+    if (!errand || !errand->is_done)
         return false;
-    proxy->duties -= !lane->running->is_in_graph;
+    proxy->duties -= !errand->is_in_graph;
     lane->running = NULL;
+    lane->served++;
     *gate = 0;
     return true;
 }
@@ -115,36 +114,75 @@ static void *serve(void *argument) {
             cq_proxy_tidy(proxy);
         }
     }
-    serve_waits(proxy);
     return NULL;
 }
 
-void cq_proxy_await_signal(struct cq_proxy *proxy, struct cq_access *wait) {
+/* The thread gets a second more than any deadline of its own. */
+static uint64_t watch_gates(void *context) {
+    struct cq_proxy *proxy = context;
+    struct cq_group *group = proxy->one_sided->group;
+    const uint64_t now = cq_now();
+    for (size_t i = 0, lanes = proxy->lanes; i < lanes; i++) {
+        struct cq_lane *lane = proxy->lane[i];
+        const uint64_t served = lane->served;
+        if (!(proxy->words[i].gate & CQ_FULL) || served != lane->served_seen || !lane->full_since)
+            lane->full_since = proxy->words[i].gate & CQ_FULL ? now : 0;
+        lane->served_seen = served;
+        const uint64_t waited = lane->full_since ? now - lane->full_since : 0;
+        if (waited > CQ_SECOND && (cq_fault(group) || waited - CQ_SECOND > group->seat.timeout)) {
+            cq_raise(
+                group, CLIQ_ERR_TIMEOUT, proxy->one_sided->rank, 0,
+                "a one-sided operation on a stream of rank %d did not end in %g s; a copy may be waiting for "
+                "cudaFree or the like, or raise CLIQ_TIMEOUT",
+                proxy->one_sided->rank, cq_seconds(group->seat.timeout));
+            proxy->is_stuck = true;
+        }
+        if (proxy->is_stuck)
+            proxy->words[i].gate = 0;
+    }
+    return proxy->is_stuck ? CQ_MILLISECOND : 250 * CQ_MILLISECOND;
+}
+
+cliq_status cq_proxy_await_signal(struct cq_proxy *proxy, struct cq_access *wait) {
     pthread_mutex_lock(&proxy->lock);
-    cq_append(&proxy->waits, wait);
-    proxy->duties++;
+    const cliq_status status = cq_check_still_open(proxy->one_sided);
+    if (status == CLIQ_OK) {
+        cq_append(&proxy->waits, wait);
+        proxy->duties++;
+    }
     pthread_mutex_unlock(&proxy->lock);
     cq_bell_ring(&proxy->bell);
+    return status;
 }
 
 cliq_status cq_proxy_create(struct cq_one_sided *one_sided, struct cq_gpu *gpu, struct cq_proxy **result) {
     struct cq_proxy *proxy = malloc(sizeof *proxy);
     if (!proxy)
         return cq_fail_memory("a thread");
-    *proxy = (struct cq_proxy){one_sided, gpu, .lock = PTHREAD_MUTEX_INITIALIZER,
-                               .queuer = {cq_proxy_is_idle, proxy}};
+    *proxy = (struct cq_proxy){one_sided,
+                               gpu,
+                               .lock = PTHREAD_MUTEX_INITIALIZER,
+                               .queuer = {cq_proxy_is_idle, proxy},
+                               {watch_gates, proxy}};
     const cliq_status status = cq_thread_start("cliq-proxy", serve, proxy, &proxy->thread);
     if (status != CLIQ_OK) {
         free(proxy);
         return status;
     }
-    if (gpu)
+    if (gpu) {
         cq_reaper_add_queuer(gpu->reaper, &proxy->queuer);
+        cq_keeper_assign(one_sided->group, &proxy->chore);
+    }
     *result = proxy;
     return CLIQ_OK;
 }
 
-void cq_proxy_destroy(struct cq_proxy *proxy) {
+void cq_proxy_end_waits(struct cq_proxy *proxy) {
+    if (proxy)
+        serve_waits(proxy);
+}
+
+void cq_proxy_stop(struct cq_proxy *proxy) {
     struct cq_visit visit;
     if (!proxy)
         return;
@@ -159,6 +197,11 @@ void cq_proxy_destroy(struct cq_proxy *proxy) {
     proxy->is_stopping = true;
     cq_bell_ring(&proxy->bell);
     pthread_join(proxy->thread, NULL);
+}
+
+void cq_proxy_destroy(struct cq_proxy *proxy) {
+    if (!proxy)
+        return;
     if (proxy->gpu)
         cq_reaper_remove_queuer(proxy->gpu->reaper, &proxy->queuer);
     cq_proxy_free_lanes(proxy);

@@ -3,9 +3,13 @@
  * Each stream has a lane, and so has each stream of a capture. The stream fills the lane's gate with the
  * address of an errand, and waits until the thread has emptied it; the thread raises any fault before that.
  * Device memory that the thread must touch is copied by the stream, through the lane's pinned memory. The
- * thread never waits for one lane, so a stream that waits for a signal holds up no other. */
+ * thread never waits for one lane, so a stream that waits for a signal holds up no other.
+ *
+ * The thread may be held up inside the driver, behind the very stream that waits for it. So the keeper
+ * watches the gates too, takes no lock, and opens them after a fault. */
 #pragma once
 
+#include "boot/keeper.h"
 #include "coll/one_sided.h"
 #include "device/reaper.h"
 
@@ -38,8 +42,12 @@ struct cq_lane {
     char *bounce;
 
     /* The thread's. */
-    struct cq_errand *running;
+    struct cq_errand *_Atomic running; /* set under the proxy's lock, so that it is not freed */
     uint64_t deadline;
+    _Atomic uint64_t served;
+
+    /* The keeper's. */
+    uint64_t served_seen, full_since;
 };
 
 struct cq_proxy {
@@ -54,6 +62,8 @@ struct cq_proxy {
     struct cq_list waits;
     struct cq_lane_words *words, *words_on_gpu;
     struct cq_queuer queuer;
+    struct cq_chore chore;
+    bool is_stuck; /* the keeper's */
     _Atomic size_t lanes;
     struct cq_lane *lane[CQ_MOST_LANES];
 };
@@ -62,10 +72,13 @@ struct cq_proxy {
 
 /* `gpu` may be NULL. */
 cliq_status cq_proxy_create(struct cq_one_sided *one_sided, struct cq_gpu *gpu, struct cq_proxy **result);
-/* After the rank has left its group, which makes errands fail. Waits for the streams. NULL is accepted. */
+/* The steps of its end, after the rank has left its group, which makes all that is pending fail. They accept
+ * NULL. The second waits for the streams, and the third needs the keeper to have stopped. */
+void cq_proxy_end_waits(struct cq_proxy *proxy);
+void cq_proxy_stop(struct cq_proxy *proxy);
 void cq_proxy_destroy(struct cq_proxy *proxy);
-/* Calls the wait's on_done once it is over. */
-void cq_proxy_await_signal(struct cq_proxy *proxy, struct cq_access *wait);
+/* Calls the wait's on_done once it is over, unless this fails. */
+cliq_status cq_proxy_await_signal(struct cq_proxy *proxy, struct cq_access *wait);
 
 /* ---- proxy_lanes.c ---- */
 

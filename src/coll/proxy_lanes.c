@@ -9,18 +9,11 @@
 
 /* ---- Lanes. Under the proxy's lock. ---- */
 
-static void count_use(const struct cq_errand *errand, unsigned change) {
-    errand->access.exposure->users += change;
-    for (size_t i = 0; i < errand->access.count; i++) {
-        if (errand->pieces[i].home)
-            errand->pieces[i].home->users += change;
-    }
-}
-
 static void free_errands(struct cq_lane *lane, uint64_t last_call) {
-    for (struct cq_errand *errand; (errand = lane->first) && errand->call <= last_call; free(errand)) {
+    for (struct cq_errand *errand;
+         (errand = lane->first) && errand->call <= last_call && errand != lane->running; free(errand)) {
         lane->first = errand->next;
-        count_use(errand, -1U);
+        cq_count_use(&errand->access, -1);
     }
 }
 
@@ -29,7 +22,7 @@ static void tidy(struct cq_proxy *proxy) {
         struct cq_lane *lane = proxy->lane[i];
         if (!lane->ties) {
             free_errands(lane, proxy->words[i].finished);
-        } else if (!lane->queuers && !cq_graph_ties_hold(lane->ties)) {
+        } else if (!lane->queuers && !lane->running && !cq_graph_ties_hold(lane->ties)) {
             free_errands(lane, UINT64_MAX);
             cq_graph_ties_release(lane->ties);
             lane->ties = NULL;
@@ -58,6 +51,7 @@ void cq_proxy_free_lanes(struct cq_proxy *proxy) {
     const bool has_entered = proxy->lanes && cq_gpu_enter(proxy->gpu, &visit) == CLIQ_OK;
     for (size_t i = 0; i < proxy->lanes; i++) {
         struct cq_lane *lane = proxy->lane[i];
+        lane->running = NULL;
         free_errands(lane, UINT64_MAX);
         cq_graph_ties_release(lane->ties);
         if (has_entered)
@@ -161,13 +155,14 @@ static cliq_status make_errand(const struct call *call, size_t most_pieces, stru
     if (!(*errand = malloc(sizeof **errand + most_pieces * sizeof *(*errand)->pieces)))
         return cq_fail_memory("a call");
     **errand = (struct cq_errand){*call->access, .call = call->lane->calls + 1, call->state.graph};
+    (*errand)->access.pieces = (*errand)->pieces;
     (*errand)->access.count = 0;
     return CLIQ_OK;
 }
 
 static void keep_errand(const struct call *call, struct cq_errand *errand) {
     struct cq_lane *lane = call->lane;
-    count_use(errand, 1);
+    cq_count_use(&errand->access, 1);
     pthread_mutex_lock(&call->proxy->lock);
     *(lane->first ? &lane->last->next : &lane->first) = errand;
     lane->last = errand;
@@ -218,7 +213,7 @@ static cliq_status queue_round(struct call *call) {
             bounced = piece.data + call->at;
             piece =
                 (struct cq_piece){lane->bounce + used, cq_min(piece.bytes - call->at, BOUNCE_BYTES - used),
-                                  piece.offset + call->at, .home = piece.home};
+                                  piece.offset + call->at, .held = piece.held};
             used += piece.bytes;
             status = access->kind == CQ_PUT ? copy(call, bounced, piece.data, piece.bytes) : CLIQ_OK;
         }

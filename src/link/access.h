@@ -23,7 +23,8 @@ struct cq_exposure {
     /* A card's atomics are not atomic with a processor's, so either all go through the target's card, or
      * none. */
     bool cards_do_atomics;
-    _Atomic unsigned users; /* operations that have outlived their call */
+    _Atomic int users; /* operations that still need it */
+    bool is_freed;     /* so no new one may */
     struct cq_exposure *next;
 
     /* The wire's. */

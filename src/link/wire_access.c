@@ -74,12 +74,12 @@ static size_t stage(struct cq_peer *peer, int rail, const struct cq_work *work) 
 }
 
 /* A short put stays on the lowest rail, where its signal can go with it. */
-static int choose_rail(struct cq_peer *peer, const struct cq_access *access, unsigned rails) {
+static unsigned choose_rail(struct cq_peer *peer, const struct cq_access *access, unsigned rails) {
     if (access->transfer.bytes <= STRIPE)
-        return __builtin_ctz(rails);
+        return (unsigned)__builtin_ctz(rails);
     while (!(rails >> peer->striped / STRIPE % CQ_MOST_RAILS & 1))
         peer->striped = (peer->striped / STRIPE + 1) * STRIPE;
-    return (int)(peer->striped / STRIPE % CQ_MOST_RAILS);
+    return peer->striped / STRIPE % CQ_MOST_RAILS;
 }
 
 static size_t move(struct cq_wire *wire, struct cq_peer *peer, struct cq_access *access) {
@@ -92,7 +92,7 @@ static size_t move(struct cq_wire *wire, struct cq_peer *peer, struct cq_access 
     if (!known)
         return move_by_frame(wire, peer, access, data, piece->bytes - access->at, offset);
 
-    const int rail = direct ? choose_rail(peer, access, direct) : __builtin_ctz(known);
+    const unsigned rail = direct ? choose_rail(peer, access, direct) : (unsigned)__builtin_ctz(known);
     const bool is_put = access->kind == CQ_PUT;
     const struct cq_work work = {is_put ? CQ_RDMA_WRITE : CQ_RDMA_READ,
                                  data,
@@ -102,7 +102,7 @@ static size_t move(struct cq_wire *wire, struct cq_peer *peer, struct cq_access 
                                  far->address + offset,
                                  far->key[rail],
                                  .owner = direct || !is_put ? access : NULL};
-    const size_t bytes = stage(peer, rail, &work);
+    const size_t bytes = stage(peer, (int)rail, &work);
     peer->striped += bytes;
     if (bytes && is_put)
         peer->written_rails |= 1U << rail;
@@ -171,7 +171,8 @@ static bool issue_atomic(struct cq_wire *wire, struct cq_peer *peer, struct cq_a
                    (char *)&access->before, sizeof access->before);
     if (access->unfinished || (access->has_asked && access->before == access->expected))
         return access->unfinished == 0;
-    if (!peer->rails && !cq_wire_loop_back(wire, peer))
+    /* Another rank lacks its rails only after a fault, which is on its way. */
+    if (!peer->rails && (peer->rank != wire->rank || !cq_wire_loop_back(wire, peer)))
         return false;
     const struct cq_far_part *far = &access->exposure->far[peer->rank];
     access->expected = access->before;

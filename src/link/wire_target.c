@@ -103,6 +103,8 @@ static void hear_signal(struct cq_wire *wire, const struct cq_peer *peer) {
 }
 
 void cq_wire_hear_notice(struct cq_wire *wire, struct cq_peer *peer, uint32_t value) {
+    if (wire->is_closed || cq_fault(wire->group)) /* its put may have been dropped */
+        return;
     struct notice *notice = malloc(sizeof *notice);
     if (!notice) {
         cq_wire_raise_own(wire, cq_fail_memory("a notice"));

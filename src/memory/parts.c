@@ -174,6 +174,8 @@ static cliq_status copy_through_kernel(pid_t pid, char *part, const struct cq_pi
         }
         const ssize_t moved =
             (writes ? process_vm_writev : process_vm_readv)(pid, own, some, theirs, some, 0);
+        if (moved < 0 && errno == ESRCH)
+            return CQ_FAIL(CLIQ_ERR_PEER, "a peer's main thread has ended");
         if (moved <= 0)
             return cq_fail_system(errno, "reach a peer's registered memory");
         at += (size_t)moved;
@@ -212,6 +214,10 @@ cliq_status cq_parts_copy(const struct cq_parts *parts, int rank, const struct c
         control->visitors[group->rank]--;
     if (status == CLIQ_OK)
         return CLIQ_OK;
+    /* A dying process may lose its memory before its keeper. */
+    for (const uint64_t deadline = cq_deadline(5 * CQ_SECOND);
+         is_there && status == CLIQ_ERR_PEER && !cq_is_gone(group, rank) && cq_now() < deadline;)
+        cq_nap(100 * CQ_MICROSECOND);
     if (is_guest && cq_is_gone(group, rank))
         return cq_raise_gone(group, rank, "a one-sided operation");
     return is_there ? cq_raise(group, status, group->name[group->rank], 0, "rank %d: %s",

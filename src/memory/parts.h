@@ -28,7 +28,8 @@ struct cq_piece {
     char *data;
     size_t bytes, offset;
     bool is_on_device;
-    struct cq_exposure *home; /* the window in whose own part `data` lies, if anybody has looked */
+    struct cq_exposure *home; /* the window in whose own part `data` lies, if that matters */
+    struct cq_exposure *held; /* that which the caller's data lay in, even once `data` is a copy */
 };
 
 /* Steps of a collective call, which return a shared verdict. The caller sets `gpu` and `remote`, and must

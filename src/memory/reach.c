@@ -77,7 +77,7 @@ cliq_status cq_reach_create(struct cq_reach *reach, struct cq_mailbox *mailbox, 
 
 cliq_status cq_reach_survey(struct cq_reach *reach) {
     const struct cq_gpu *gpu = reach->gpu;
-    struct row rows[CQ_MAX_RANKS];
+    struct row rows[CQ_MAX_RANKS] = {0};
     struct row row = {.granularity = (uint32_t)gpu->granularity,
                       .has_vmm = gpu->facts.has_vmm,
                       .has_multicast = gpu->facts.has_multicast,

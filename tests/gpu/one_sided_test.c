@@ -162,7 +162,21 @@ static void put_and_meet(struct gpu_rank *g) {
     OK(cliq_barrier(g->comm, CLIQ_NOW));
 }
 
+static void free_the_window_early(struct gpu_rank *g) {
+    cliq_win *win;
+    OK(cliq_win_register(g->comm, g->memory + 64, 64, NULL, &win));
+    fill(g, g->memory, 1 + g->rank, 16);
+    delay(g->stream, 50);
+    OK(cliq_put_signal(win, g->memory, 64, !g->rank, 0, 0, cliq_on(g->stream)));
+    OK(cliq_wait_signal(win, !g->rank, 0, CLIQ_FOREVER, cliq_on(g->stream)));
+    OK(cliq_win_free(win));
+    check_filled(g, g->memory + 64, 2 - g->rank, 16);
+    OK(finish(g));
+    OK(cliq_barrier(g->comm, CLIQ_NOW));
+}
+
 TEST(streams_and_graphs_keep_their_order) {
+    RUN_GPU(2, free_the_window_early);
     RUN_GPU(2, replay_round_trips);
     RUN_GPU(2, wait_on_one_stream_and_put_on_another);
     RUN_GPU(2, put_and_meet);
@@ -180,6 +194,9 @@ static void wait_in_vain(struct gpu_rank *g) {
     OK(cliq_win_create(hasty, 8, CLIQ_DEVICE, NULL, &win));
     for (int i = 0; g->rank == 0 && i < 20; i++)
         OK(cliq_wait_signal(win, 1, 3, CLIQ_FOREVER, cliq_on(g->stream)));
+    if (g->rank == 0 && ending == FREED) /* freeing waits for this too */
+        OK(cliq_barrier(hasty, cliq_on(g->stream)));
+    const double start = seconds_now();
     const cliq_status met = cliq_barrier(g->comm, CLIQ_NOW);
     if (g->rank == 1 && ending == KILLED)
         raise(SIGKILL);
@@ -193,6 +210,7 @@ static void wait_in_vain(struct gpu_rank *g) {
     OK(cliq_win_free(win));
     OK(cliq_comm_free(hasty));
     CUDA(cudaStreamQuery(g->stream));
+    CHECK(seconds_now() - start < 30); /* half of the deadline */
     if (g->rank == 0 && ending != KILLED)
         OK(met == CLIQ_OK ? cliq_barrier(g->comm, CLIQ_NOW) : met);
 }

@@ -91,11 +91,31 @@ static void run_processes(const struct job *job, struct seat *seats) {
     }
 }
 
+/* The rendezvous has a thread, and forking beside one can deadlock a sanitizer's allocator. So it gets a
+ * process, which lasts as long as the test case. */
+static void make_id_for_hosts(cliq_id *id) {
+    int ends[2];
+    CHECK(pipe(ends) == 0);
+    fflush(NULL);
+    const pid_t maker = fork();
+    if (maker == 0) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        OK(cliq_id_create(&(cliq_options){sizeof(cliq_options), .flags = CLIQ_ACROSS_HOSTS}, id));
+        CHECK(write(ends[1], id, sizeof *id) == sizeof *id);
+        pause();
+        _exit(EXIT_SUCCESS);
+    }
+    CHECK(maker > 0 && close(ends[1]) == 0 && read(ends[0], id, sizeof *id) == sizeof *id &&
+          close(ends[0]) == 0);
+}
+
 void run_job(struct job job) {
     struct seat seats[2 * CLIQ_MAX_HOST_RANKS];
     cliq_id id;
-    OK(cliq_id_create(
-        &(cliq_options){sizeof(cliq_options), .flags = getenv("TEST_HOSTS") ? CLIQ_ACROSS_HOSTS : 0}, &id));
+    if (getenv("TEST_HOSTS"))
+        make_id_for_hosts(&id);
+    else
+        OK(cliq_id_create(NULL, &id));
     static atomic_int *created;
     created = created ? created : allocate_shared(sizeof *created);
     *created = 0;

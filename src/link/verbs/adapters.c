@@ -44,8 +44,8 @@ const char *cq_adapter_name(const struct cq_adapter *adapter) {
 static bool is_on_own_node(const struct ibv_device *device) {
     char path[IBV_SYSFS_PATH_MAX + 32];
     char text[16] = "";
-    unsigned processor, own;
-    uint64_t node;
+    unsigned processor = 0, own = 0;
+    uint64_t node = UINT64_MAX;
     snprintf(path, sizeof path, "%s/device/numa_node", device->ibdev_path);
     FILE *file = fopen(path, "re");
     const bool is_known = file && fgets(text, sizeof text, file) && cq_parse_number(text, &node);
