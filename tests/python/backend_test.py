@@ -4,6 +4,7 @@ import functools
 import gc
 import itertools
 import os
+import sys
 import threading
 import time
 import weakref
@@ -302,6 +303,7 @@ class InTheBackground(Ranks):
 
     @on_ranks(2)
     def test_many_calls_and_many_waiters(self):
+        sys.setswitchinterval(1e-6)
         tensors = [dense(sample(self.rank, rows)) for rows in range(100)]
         works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
         finishers = (lambda work: work.wait(TIMEOUT), lambda work: work.get_future().wait())

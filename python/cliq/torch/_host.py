@@ -10,6 +10,7 @@ from cliq.torch._call import Call
 from cliq.torch._work import FOREVER
 
 _thread = threading.local()
+_making_a_future = threading.Lock()
 
 
 class Background:
@@ -45,13 +46,15 @@ class Background:
         raise ArgumentError("only a receive has a source")
 
     def future(self) -> torch.Future:
-        if self._future is None:
+        with _making_a_future:
+            if self._future is not None:
+                return self._future
             self._promise = torch.futures.Future()
             # Only an exception from a callback is an error to C++ too, as DDP needs.
             self._future = self._promise.then(self._outcome)
-            if getattr(_thread, "is_calling_back", False):
-                self.advance(FOREVER)  # the caller may wait for the future, which this thread would complete
-            self._hand_over()
+        if getattr(_thread, "is_calling_back", False):
+            self.advance(FOREVER)  # the caller may wait for the future, which this thread would complete
+        self._hand_over()
         return self._future
 
     def _outcome(self, _: object) -> list[torch.Tensor]:
