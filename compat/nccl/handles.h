@@ -26,6 +26,7 @@ struct place {
     int rank;
     pid_t caller;                     /* the thread of its latest call */
     uint64_t (*shared_calls)[STAGES]; /* by rank; NULL if it has no neighbours */
+    uint64_t latest_search;
     double patience;
 };
 

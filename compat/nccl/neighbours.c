@@ -71,17 +71,31 @@ void neighbours_advance(ncclComm_t handle, enum stage from, enum stage to) {
     pthread_mutex_unlock(&handles_lock);
 }
 
-/* A neighbour that this very thread drives cannot catch up meanwhile. */
-static bool is_ahead(const struct ncclComm *handle, enum stage stage) {
-    const struct place *own = &handle->place;
-    bool is_it = false;
-    pthread_mutex_lock(&handles_lock);
-    for (ncclComm_t other = all_listed; other && !is_it && handle->phase == OPEN; other = other->place.next) {
+/* A neighbour that this very thread drives cannot catch up meanwhile. One that has arrived may itself be
+ * waiting for a third, as in a ring. */
+static bool lacks_a_neighbour(ncclComm_t handle, enum stage stage, pid_t caller, uint64_t search) {
+    struct place *own = &handle->place;
+    own->latest_search = search;
+    for (ncclComm_t other = all_listed; other; other = other->place.next) {
         const struct place *theirs = &other->place;
-        is_it = are_neighbours(handle, other) && other->phase == OPEN && theirs->caller != own->caller &&
-                own->shared_calls[theirs->rank][stage] >
-                    (theirs->shared_calls ? theirs->shared_calls[own->rank][stage] : 0);
+        if (!are_neighbours(handle, other) || other->phase != OPEN || theirs->caller == caller)
+            continue;
+        const uint64_t needed = own->shared_calls[theirs->rank][ARRIVED];
+        const uint64_t *has = theirs->shared_calls ? theirs->shared_calls[own->rank] : NULL;
+        if (needed > (has ? has[stage] : 0))
+            return true;
+        if (has && needed > has[QUEUED] && theirs->latest_search != search &&
+            lacks_a_neighbour(other, stage, caller, search))
+            return true;
     }
+    return false;
+}
+
+static bool is_ahead(ncclComm_t handle, enum stage stage) {
+    static uint64_t searches;
+    pthread_mutex_lock(&handles_lock);
+    const bool is_it =
+        handle->phase == OPEN && lacks_a_neighbour(handle, stage, handle->place.caller, ++searches);
     pthread_mutex_unlock(&handles_lock);
     return is_it;
 }

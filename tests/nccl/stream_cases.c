@@ -264,28 +264,32 @@ TEST(graphs_replay_nested_groups_between_threads) {
  */
 static void take_turns_to_synchronize(struct gpu_rank *g) {
     ncclComm_t comm = join(g);
-    for (int turn = 0; turn < 2 * g->size; turn++) {
+    for (int turn = 0; turn < 4 * g->size; turn++) {
         const bool is_message = turn >= g->size;
         fill(g, g->memory, g->rank + 1, 2);
         if (turn % g->size == g->rank) {
             sleep_for(0.03);
             CUDA(cudaDeviceSynchronize());
         }
-        if (!is_message)
+        const int previous = (g->rank + g->size - 1) % g->size;
+        if (is_message) {
+            NCCL(ncclGroupStart());
+            NCCL(ncclSend(g->memory + 4, 1, ncclInt32, (g->rank + 1) % g->size, comm, g->stream));
+            NCCL(ncclRecv(g->memory, 1, ncclInt32, previous, comm, g->stream));
+            NCCL(ncclGroupEnd());
+        } else {
             NCCL(queue_word_sum(g, comm));
-        else if (g->rank == 0)
-            NCCL(ncclSend(g->memory, 1, ncclInt32, 1, comm, g->stream));
-        else
-            NCCL(ncclRecv(g->memory, 1, ncclInt32, 0, comm, g->stream));
-        CUDA(cudaFree(allocate_kind(g, PLAIN_MEMORY, 1)));
+            CUDA(cudaFree(allocate_kind(g, PLAIN_MEMORY, 1)));
+        }
         NCCL(settle(g, comm));
-        check_filled(g, g->memory, is_message ? 1 : 3, 1);
+        check_filled(g, g->memory, is_message ? previous + 1 : 10, 1);
+        keep_in_step(g);
     }
     leave(g, comm);
 }
 
 TEST(threads_may_wait_for_their_whole_gpu) {
-    RUN_GPU(2, take_turns_to_synchronize, .threads = true);
+    RUN_GPU(4, take_turns_to_synchronize, .threads = true);
 }
 
 static void bad_calls(struct gpu_rank *g) {
