@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "nccl/checks.h"
+#include "support/ranks.h"
 
 TEST(bad_arguments_are_named) {
     ncclComm_t comm;
@@ -94,4 +95,16 @@ TEST(nccls_variables_stand_in_for_unset_settings) {
     INVALID(ncclGetUniqueId(&(ncclUniqueId){{0}}), "no-such-card");
     setenv("CLIQ_LINKS", "shm", 1); /* then no interface is needed */
     NCCL(ncclGetUniqueId(&(ncclUniqueId){{0}}));
+}
+
+static void disagree_on_verbs(struct rank *self) {
+    ncclComm_t comm;
+    ncclUniqueId id;
+    memcpy(&id, &self->id, sizeof id);
+    setenv("NCCL_IB_DISABLE", self->rank ? "1" : "0", 1);
+    GIVES(ncclCommInitRank(&comm, 2, id, self->rank), ncclInvalidUsage, "CLIQ_LINKS");
+}
+
+TEST(nccl_ib_disable_takes_a_link_away) {
+    RUN(2, disagree_on_verbs, .by_hand = true);
 }

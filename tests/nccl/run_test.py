@@ -55,6 +55,7 @@ class Run(Case):
             printed = run(*under_nccl(script), env={"NCCL_DEBUG": level}).stderr
             self.assertIn("as NCCL 2.32", printed)
             self.assertEqual("NCCL WARN ncclCommInitAll" in printed, has_error, printed)
+            self.assertEqual("cliq: rank 0: host" in printed, level == "INFO", printed)
 
 
 if __name__ == "__main__":
