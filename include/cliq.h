@@ -158,8 +158,7 @@ typedef struct cliq_options {
     double timeout; /* seconds that a call waits for its peers, or CLIQ_FOREVER; default: CLIQ_TIMEOUT */
     int gpu;        /* one of the three forms above */
     uint32_t flags; /* 0 or CLIQ_ACROSS_HOSTS */
-    size_t
-        multiprocessors; /* the most that a kernel of the communicator may use; all ranks take the lowest */
+    size_t multiprocessors; /* the most that its kernels may use; all ranks take the lowest */
 } cliq_options;
 
 typedef struct cliq_fault {
@@ -310,8 +309,7 @@ cliq_status cliq_broadcast(cliq_comm *comm, void *data, size_t count, cliq_type 
 cliq_status cliq_broadcast_from(cliq_comm *comm, const void *in, void *out, size_t count, cliq_type type,
                                 int root, cliq_when when);
 /* As cliq_broadcast, when only the root knows the length. The root passes `*data` and `*bytes`. The others
- * get
- * `*bytes`, and in `*data` new memory that they release with free(). Not for streams. */
+ * get `*bytes`, and in `*data` new memory that they release with free(). Not for streams. */
 cliq_status cliq_broadcast_alloc(cliq_comm *comm, void **data, size_t *bytes, int root, cliq_when when);
 
 /* `out` gets a block of `count` from each rank, in rank order. In place: `in` is the rank's own block of
@@ -337,7 +335,8 @@ cliq_status cliq_alltoallv(cliq_comm *comm, const void *in, const size_t *in_cou
                            void *out, const size_t *out_counts, const size_t *out_offsets, cliq_type type,
                            cliq_when when);
 
-/* Ends on no rank before it has begun on all. What a rank wrote to a window before is then visible to all. */
+/* Ends on no rank before it has begun on all. What a rank wrote or put to a window before is then visible to
+ * all. */
 cliq_status cliq_barrier(cliq_comm *comm, cliq_when when);
 
 /* ---- Messages ----
@@ -441,8 +440,7 @@ typedef enum cliq_space { CLIQ_HOST = 0, CLIQ_DEVICE = 1 } cliq_space;
 typedef struct cliq_win_options {
     size_t size;
     uint64_t flags;
-    uint64_t
-        rdma_ports; /* a bit for each index of cliq_rdma_find; default: all that this rank uses, striped */
+    uint64_t rdma_ports; /* a bit for each index of cliq_rdma_find; default: all that the rank uses */
 } cliq_win_options;
 
 /* The allocation behind one rank's part. The window owns it: duplicate what must outlive the window. */
@@ -460,8 +458,8 @@ cliq_status cliq_win_create(cliq_comm *comm, size_t bytes, cliq_space space, con
  * differ between ranks, and may be 0. Peers reach it by one-sided operations alone. */
 cliq_status cliq_win_register(cliq_comm *comm, void *memory, size_t bytes, const cliq_win_options *options,
                               cliq_win **win);
-/* The start of that rank's part in the caller's address space; NULL if there is no such rank, if it is on
- * another host, or if this GPU cannot map its memory. */
+/* The start of that rank's part in the caller's address space; NULL if there is no such rank, or if the part
+ * cannot be mapped here. */
 void *cliq_win_ptr(const cliq_win *win, int rank);
 /* An address at which a kernel's multimem instructions act on all parts at once. NULL on every rank, or on
  * none. */
@@ -481,7 +479,7 @@ cliq_status cliq_win_free(cliq_win *win);
  *
  * They act on one rank's part of a window, at an offset in bytes, and that rank need not call the library.
  * `data` is host or device memory. A put is done when `data` may be reused. It is visible at its target after
- * a flush, or once a signal or notice that this rank sent there later has been received. */
+ * a flush or a barrier, or once a signal or notice that this rank sent there later has been received. */
 
 /* A window has this many independent signals from each rank to each other. */
 #define CLIQ_WIN_CHANNELS 1024
@@ -491,8 +489,7 @@ cliq_status cliq_win_free(cliq_win *win);
 cliq_status cliq_put(cliq_win *win, const void *data, size_t bytes, int to, size_t offset, cliq_when when);
 cliq_status cliq_get(cliq_win *win, void *data, size_t bytes, int from, size_t offset, cliq_when when);
 
-/* A put, which may have no bytes, and then a signal. Signals are counted: each ends one wait on that channel.
- */
+/* A put, which may have no bytes, and then a signal. Each signal ends one wait on that channel. */
 cliq_status cliq_put_signal(cliq_win *win, const void *data, size_t bytes, int to, size_t offset, int channel,
                             cliq_when when);
 

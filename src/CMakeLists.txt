@@ -18,7 +18,6 @@ find_file(CLIQ_VERBS_HEADER infiniband/verbs.h)
 if(CLIQ_VERBS_HEADER)
   file(STRINGS ${CLIQ_VERBS_HEADER} has_verbs REGEX ibv_reg_dmabuf_mr)
 endif()
-option(CLIQ_VERBS "Build the RDMA link if the headers of libibverbs are found" ON)
 if(CLIQ_VERBS AND has_verbs)
   set(CLIQ_HAS_VERBS ON PARENT_SCOPE)
   target_sources(cliq_objects PRIVATE link/verbs/adapters.c link/verbs/ports.c link/verbs/rail.c
@@ -52,7 +51,9 @@ set_target_properties(cliq PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PRO
 # The library's threads and the driver's callbacks may outlive a dlclose.
 target_link_options(cliq PRIVATE -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/libcliq.map -Wl,-z,nodelete)
 foreach(library cliq cliq_static)
-  target_include_directories(${library} INTERFACE ${PROJECT_SOURCE_DIR}/include)
+  add_library(cliq::${library} ALIAS ${library})
+  target_include_directories(${library} INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                             $<INSTALL_INTERFACE:include>)
   target_link_libraries(${library} PUBLIC Threads::Threads PRIVATE m ${CMAKE_DL_LIBS})
 endforeach()
 

@@ -84,6 +84,8 @@ set(here ${CMAKE_CURRENT_SOURCE_DIR})
 set(python python3 -- python3 -B)
 add_suite(run host ${here}/with-tools ${python} ${here}/run_test.py ${PROJECT_BINARY_DIR})
 add_suite(programs host ${here}/with-tools g++ ${python} ${here}/programs_test.py ${PROJECT_BINARY_DIR} OnHost)
+add_suite(package packages ${here}/with-tools git clang pkg-config cpack dpkg-shlibdeps file ${python}
+          ${here}/package_test.py ${PROJECT_BINARY_DIR})
 add_suite(gpu_programs gpu ${here}/with-tools ${python} ${here}/programs_test.py ${PROJECT_BINARY_DIR} OnGpu)
 add_suite(neon emulated ${here}/with-tools aarch64-linux-gnu-gcc qemu-aarch64 --
           ${here}/neon_test.sh ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR}/aarch64)

@@ -36,6 +36,11 @@ class Programs(Case):
 
 
 class OnHost(Programs):
+    def test_the_kv_cache_example_moves_every_page(self):
+        for links in ("shm", "tcp"):
+            output = self.succeeds(CLIQ, "run", "-n", 2, BUILD / "bin/kv_cache", env={"CLIQ_LINKS": links})
+            self.assertEqual(output, "160 pages arrived, with 0 wrong values\n")
+
     def test_bench_json(self):
         report = self.bench("--on", "host", "-n", 4)
         self.assertEqual(
