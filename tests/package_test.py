@@ -66,7 +66,7 @@ class Package(Case):
 
     def test_the_man_page_has_every_command_and_option(self):
         page = (SOURCE / "docs/cliq.1").read_text().replace("\\-", "-")
-        commands = re.findall(r"cliq ([a-z]+) ", self.succeeds(CLIQ, "--help"))
+        commands = re.findall(r"(?m)^(?:usage:)? +cliq ([a-z]+) ", self.succeeds(CLIQ, "--help"))
         self.assertGreaterEqual(len(commands), 5)
         for command in commands:
             self.assertIn(f'.SS "cliq {command}', page)
