@@ -194,6 +194,9 @@ def describe(row: dict[str, Any]) -> str:
 
 def be_rank(rank: int, store: str, options: argparse.Namespace) -> None:
     torch.set_num_threads(1)
+    cores = sorted(os.sched_getaffinity(0))
+    if options.bind and (share := len(cores) // RANKS):
+        os.sched_setaffinity(0, cores[rank * share :][:share])
     if options.device == "cuda":
         torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group("cliq", init_method=f"file://{store}", rank=rank, world_size=RANKS)
@@ -221,6 +224,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=positive, default=7)
     parser.add_argument("--model", help="as for examples/python/gpt2.py")
     parser.add_argument("--tokens", type=positive, default=32)
+    parser.add_argument(
+        "--bind", action="store_true", help="give each rank its own cores; on few, Gloo suffers"
+    )
     parser.add_argument("--json", action="store_true", help="print an object on each line")
     options = parser.parse_args()
     if any(size % 4 for size in options.sizes):

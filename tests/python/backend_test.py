@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import time
+import unittest
 import weakref
 from datetime import timedelta
 
@@ -20,6 +21,7 @@ import cliq
 import cliq.torch
 
 ON_CPU = DEVICE == "cpu"
+only_on_cpu = unittest.skipUnless(ON_CPU, "it is slow, and has no CUDA tensors")
 ARITHMETIC = {
     ReduceOp.SUM: torch.add,
     ReduceOp.PRODUCT: torch.mul,
@@ -485,6 +487,7 @@ class Faults(Ranks):
             dist.destroy_process_group()
         dist.destroy_process_group()
 
+    @only_on_cpu
     @on_ranks(2)
     def test_deadlines(self):
         group = dist.new_group(timeout=timedelta(seconds=4))  # it bounds set-up too, so it is not shorter
@@ -494,6 +497,7 @@ class Faults(Ranks):
         self.meet("expired")
         self.assertRaisesRegex(cliq.DeadlineError, "rank 1", dist.barrier, group)
 
+    @only_on_cpu
     @on_ranks(1)
     def test_a_receive_that_expires_is_withdrawn(self):
         group = dist.new_group(timeout=timedelta(seconds=2))
@@ -508,8 +512,9 @@ class Faults(Ranks):
         self.start()
         self.meet("started")
         if self.rank == 0:
-            threading.Timer(0.05, dist.group.WORLD.abort).start()
+            (timer := threading.Timer(0.05, dist.group.WORLD.abort)).start()
             self.assertRaisesRegex(cliq.AbortedError, "rank 0 aborted", dist.barrier)
+            timer.join()
         self.meet("aborted")
         self.assertRaisesRegex(cliq.AbortedError, "rank 0 aborted", dist.all_reduce, dense(sample(0)))
         dist.distributed_c10d._abort_process_group()

@@ -108,7 +108,7 @@ class Router:
 
     def abort(self, reason: str) -> None:
         self._is_aborted = True
-        for comm in self._comms():
+        for comm in reversed(self._comms()):  # the host's last, since it wakes threads that then go on
             comm.abort(reason.encode())
 
     def close(self, finishes: bool = True) -> None:
