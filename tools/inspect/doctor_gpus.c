@@ -77,7 +77,7 @@ static void describe_gpu_paths(cliq_comm *comm, const cliq_win *win) {
             comm->reach.findings->uses_fabric ? "fabric handles"
             : comm->reach.has_vmm             ? "descriptors"
                                               : "IPC handles");
-    if (cliq_win_multicast(win) || cliq_multicast_support(comm) == CLIQ_OK) {
+    if (cliq_win_multicast(win) || cq_reach_check_multicast(&comm->reach) == CLIQ_OK) {
         finding("multicast", "works");
         return;
     }
