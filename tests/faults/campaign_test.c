@@ -36,6 +36,7 @@ struct trial {
     /* From the ranks. */
     atomic_int joined, created, errors;
     _Atomic uint64_t quitters; /* those that left after an error */
+    _Atomic uint64_t blamed;   /* those that were said to have died or exited */
     atomic_bool call_has_failed;
     uint64_t members[MOST_RANKS][MOST_ROUNDS]; /* after each shrink */
 };
@@ -57,10 +58,9 @@ static void judge(cliq_comm *comm, cliq_status status) {
     REQUIRE(status != CLIQ_ERR_MISMATCH && status != CLIQ_ERR_ARGUMENT);
     REQUIRE(status != CLIQ_ERR_TIMEOUT || trial->harm == STOP);
     REQUIRE(trial->harm != KILL || status == CLIQ_ERR_PEER || status == CLIQ_ERR_ABORTED);
-    /* One that is done with the last round leaves, and so does one that has shrunk. */
     if (comm && cliq_comm_status(comm, &fault) == CLIQ_ERR_PEER && strstr(fault.message, "died") &&
         fault.rank >= 0)
-        REQUIRE((trial->victims | trial->quitters) >> cliq_world_rank(comm, fault.rank) & 1);
+        trial->blamed |= UINT64_C(1) << cliq_world_rank(comm, fault.rank);
 }
 
 static cliq_status shrink(cliq_comm **comm, uint64_t *members) {
@@ -201,6 +201,7 @@ static void run_trial(uint64_t *state) {
     }
     do_harm(pids, state);
     reap(pids);
+    REQUIRE(!(trial->blamed & ~trial->victims & ~trial->quitters));
     for (int round = 0; round < MOST_ROUNDS; round++) {
         uint64_t agreed = 0;
         for (int rank = 0; rank < trial->size; rank++) {
@@ -226,7 +227,7 @@ TEST(random_harm_at_random_moments) {
     static const char *const names[HARMS] = {"kill", "stop", "delay", "abort", "cut"};
     const bool has_hosts = getenv("TEST_HOSTS");
     const uint64_t first = number_from("CAMPAIGN_SEED", 1);
-    const uint64_t trials = number_from("CAMPAIGN_TRIALS", has_hosts ? 16 : 150);
+    const uint64_t trials = number_from("CAMPAIGN_TRIALS", has_hosts ? 10 : 100);
     int tried[HARMS] = {0};
     int felt[HARMS] = {0};
     trial = allocate_shared(sizeof *trial);

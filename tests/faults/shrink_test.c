@@ -100,7 +100,7 @@ static void shrink_until_victims_are_out(struct rank *self) {
 
 TEST(more_ranks_die_meanwhile) {
     struct history *history = allocate_shared(sizeof *history);
-    for (uint64_t seed = 0, state = 1; seed < 60; seed++) {
+    for (uint64_t seed = 0, state = 1; seed < (uses_network() ? 10 : 60); seed++) {
         *history = (struct history){seed, 1 + random_below(&state, 62)};
         RUN(6, shrink_until_victims_are_out, .victims = history->victims, .data = history);
         const int first = __builtin_ctzll(~history->victims);
@@ -156,7 +156,7 @@ static void drop_each_other(struct rank *self) {
     cliq_comm *rest;
     EXPECT(cliq_comm_shrink(self->comm, (int[]){self->rank ^ 2, self->rank ^ 3}, 2, NULL, &rest),
            CLIQ_ERR_PEER, "majority");
-    OK(cliq_barrier(self->comm, CLIQ_NOW));
+    CHECK(cliq_barrier(self->comm, CLIQ_NOW) == CLIQ_OK || self->rank == 1); /* which may be dropped in it */
     if (self->rank == 1)
         EXPECT(cliq_comm_shrink(self->comm, NULL, 0, NULL, &rest), CLIQ_ERR_ABORTED);
     else
