@@ -125,8 +125,10 @@ def main() -> None:
         dist.init_process_group(options.backend)
     folder = find_model(options.model)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # from version 1 of tokenizers
+        tokenizer = tokenizer.compile()
     model = Model(folder, torch.device(options.device), dist.group.WORLD)
-    prompt = tokenizer.encode(options.prompt).ids
+    prompt = [int(token) for token in tokenizer.encode(options.prompt).ids]
 
     with torch.inference_mode():
         model.generate(prompt, 1)  # so that set-up is not timed
