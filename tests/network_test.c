@@ -114,13 +114,30 @@ static void count_sockets(struct rank *self) {
     OK(cliq_allreduce(self->comm, &sum, &sum, 1, CLIQ_I32, CLIQ_SUM, CLIQ_NOW));
     CHECK(sum == self->size);
     CHECK(count_entries("/proc/self/fd") - descriptors_before < 20);
-    if (self->size > CLIQ_MAX_HOST_RANKS)
-        EXPECT(cliq_allgatherv(self->comm, &sum, &sum, &(size_t){0}, NULL, CLIQ_I32, CLIQ_NOW),
-               CLIQ_ERR_LIMIT, "64");
+    OK(cliq_barrier(self->comm, CLIQ_NOW)); /* later calls connect more */
     int32_t *all = allocate((size_t)self->size * sizeof *all);
     OK(cliq_allgather(self->comm, &self->rank, all, 1, CLIQ_I32, CLIQ_NOW));
     for (int rank = 0; rank < self->size; rank++)
         CHECK(all[rank] == rank);
+
+    /* Uneven calls, whose tables outgrow those of a host. The odd ranks give nothing. */
+    size_t counts[CLIQ_MAX_HOST_RANKS + 1], own_counts[CLIQ_MAX_HOST_RANKS + 1];
+    int32_t passed[CLIQ_MAX_HOST_RANKS + 1];
+    cliq_request *request;
+    for (int rank = 0; rank < self->size; rank++) {
+        counts[rank] = rank % 2 == 0;
+        own_counts[rank] = self->rank % 2 == 0;
+        passed[rank] = 100 * self->rank + rank;
+    }
+    OK(cliq_allgatherv(self->comm, &self->rank, all, counts, NULL, CLIQ_I32, CLIQ_NOW));
+    for (int rank = 0; rank < self->size; rank += 2)
+        CHECK(all[rank / 2] == rank);
+    OK(cliq_alltoallv(self->comm, passed, own_counts, NULL, all, counts, NULL, CLIQ_I32,
+                      cliq_async(&request)));
+    memset(counts, 0, sizeof counts);
+    OK(cliq_wait(&request, CLIQ_FOREVER));
+    for (int rank = 0; rank < self->size; rank += 2)
+        CHECK(all[rank / 2] == 100 * rank + self->rank);
     free(all);
 }
 

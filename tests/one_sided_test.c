@@ -347,7 +347,7 @@ static void make_mistakes(struct rank *self) {
     close_window(self, window);
     EXPECT(self->rank ? cliq_win_register(self->comm, data, 8, NULL, &win)
                       : cliq_win_create(self->comm, 8, CLIQ_HOST, NULL, &win),
-           CLIQ_ERR_MISMATCH, "win_create(8 bytes");
+           CLIQ_ERR_MISMATCH, "win_create(8 bytes", "win_register");
 }
 
 TEST(bad_arguments_are_refused_and_do_nothing) {

@@ -152,7 +152,11 @@ static cliq_status set_up(cliq_comm *comm, const cliq_options *options, const st
     cliq_status status = set_up_links(comm);
     if (status == CLIQ_OK)
         status = set_up_family(comm, descent);
-    if (comm->messages.wire)
+    /* A child's ranks learn of a death or a shortage through its parent, and may have left the child long
+     * since. */
+    const bool knows_alone = !parent || status == CLIQ_ERR_ARGUMENT || status == CLIQ_ERR_UNSUPPORTED ||
+                             status == CLIQ_ERR_MISMATCH;
+    if (comm->messages.wire && (status == CLIQ_OK || knows_alone))
         cq_wire_end_set_up(comm->messages.wire);
     CQ_TRY(status);
     comm->multiprocessors =

@@ -92,11 +92,12 @@ static void run_queued(struct cq_task *task) {
 static cliq_status submit(cliq_comm *comm, const struct cq_call *call, cq_host_collective *on_host,
                           const struct cq_device_buffer *buffers, cliq_request **request) {
     CQ_TRY(cq_worker_start(&comm->collectives, "cliq-collective"));
-    CQ_TRY(cq_request_create(comm, CQ_COLLECTIVE_REQUEST, sizeof(struct queued_call), request));
+    CQ_TRY(cq_request_create(comm, CQ_COLLECTIVE_REQUEST, sizeof(struct queued_call) + cq_call_room(call),
+                             request));
     struct queued_call *queued = (struct queued_call *)*request;
     queued->request.task.run = run_queued;
     memcpy(queued->buffers, buffers, sizeof queued->buffers);
-    cq_call_keep(&queued->kept, call, on_host);
+    cq_call_keep(&queued->kept, call, on_host, queued + 1);
     cq_worker_post(&comm->collectives, &queued->request.task);
     return CLIQ_OK;
 }

@@ -78,7 +78,7 @@ cliq_status cq_queue_collective(cliq_comm *comm, const struct cq_call *call, cq_
         return cq_streams_enqueue(&comm->streams, call, on_host, buffers, stream);
     struct share *share;
     CQ_TRY(admit(comm, stream, &(struct cq_stream_state){0}, &share));
-    struct noted_collective *noted = malloc(sizeof *noted);
+    struct noted_collective *noted = malloc(sizeof *noted + cq_call_room(call));
     if (!noted)
         return cq_fail_memory("a group");
     noted->next = NULL;
@@ -86,7 +86,7 @@ cliq_status cq_queue_collective(cliq_comm *comm, const struct cq_call *call, cq_
     memcpy(noted->buffers, buffers, sizeof noted->buffers);
     for (int i = 0; i < CQ_BUFFERS; i++)
         hold_window(&buffers[i]);
-    cq_call_keep(&noted->kept, call, on_host);
+    cq_call_keep(&noted->kept, call, on_host, noted + 1);
     *(share->first ? &share->last->next : &share->first) = noted;
     share->last = noted;
     return CLIQ_OK;

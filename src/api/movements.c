@@ -1,4 +1,6 @@
 /* The collectives that only move data, and the barrier. */
+#include <stdlib.h>
+
 #include "api/dispatch.h"
 
 /* Completes a call whose buffers, type and root have been filled in. */
@@ -113,11 +115,27 @@ cliq_status cliq_alltoall(cliq_comm *comm, const void *in, void *out, size_t cou
 
 /* ---- Uneven blocks ---- */
 
+/* For `in` and `out`. Only a communicator on several hosts can need the heap. */
+struct tables {
+    struct cq_blocks blocks[2];
+    size_t *on_heap;
+    size_t on_stack[4 * CQ_MAX_RANKS];
+};
+
+static cliq_status make_tables(const cliq_comm *comm, struct tables *tables) {
+    const size_t count = (size_t)comm->size;
+    size_t *room =
+        count <= CQ_MAX_RANKS ? tables->on_stack : (tables->on_heap = malloc(4 * count * sizeof *room));
+    if (!room)
+        return cq_fail_memory("the counts");
+    tables->blocks[CQ_IN] = (struct cq_blocks){room, room + count, count};
+    tables->blocks[CQ_OUT] = (struct cq_blocks){room + 2 * count, room + 3 * count, count};
+    return CLIQ_OK;
+}
+
 /* Turns counts and offsets into bytes, and checks the buffer that they describe. */
 static cliq_status read_blocks(const cliq_comm *comm, struct cq_buffer *buffer, const size_t *counts,
                                const size_t *offsets, cliq_type type, struct cq_blocks *blocks) {
-    if (comm->size > CQ_MAX_RANKS)
-        return CQ_FAIL(CLIQ_ERR_LIMIT, "a call with uneven counts takes at most %d ranks", CQ_MAX_RANKS);
     CQ_REQUIRE(counts, "the counts of %s are NULL", buffer->name);
     for (int rank = 0; rank < comm->size; rank++) {
         CQ_TRY(cq_check_count("one of the counts", counts[rank], type, &blocks->bytes[rank]));
@@ -166,10 +184,11 @@ static cliq_status check_blocks_apart(const struct cq_call *call, int size) {
 }
 
 static cliq_status allgatherv(cliq_comm *comm, struct cq_call *call, const size_t *counts,
-                              const size_t *offsets, cliq_when when) {
-    struct cq_blocks blocks;
+                              const size_t *offsets, struct tables *tables, cliq_when when) {
     struct cq_buffer out = {"out", call->out, 0};
     CQ_TRY(prepare(comm, CQ_ALLGATHERV, 0, when, call));
+    CQ_TRY(make_tables(comm, tables));
+    struct cq_blocks blocks = tables->blocks[CQ_OUT];
     CQ_TRY(read_blocks(comm, &out, counts, offsets, call->type, &blocks));
     call->blocks[CQ_OUT] = &blocks;
     call->bytes = blocks.bytes[comm->rank];
@@ -185,15 +204,20 @@ static cliq_status allgatherv(cliq_comm *comm, struct cq_call *call, const size_
 
 cliq_status cliq_allgatherv(cliq_comm *comm, const void *in, void *out, const size_t *counts,
                             const size_t *offsets, cliq_type type, cliq_when when) {
-    return CQ_RESULT(
-        allgatherv(comm, &(struct cq_call){.in = in, .out = out, .type = type}, counts, offsets, when));
+    struct tables tables;
+    tables.on_heap = NULL;
+    const cliq_status status = allgatherv(comm, &(struct cq_call){.in = in, .out = out, .type = type}, counts,
+                                          offsets, &tables, when);
+    free(tables.on_heap);
+    return CQ_RESULT(status);
 }
 
 static cliq_status alltoallv(cliq_comm *comm, struct cq_call *call, const size_t *const counts[2],
-                             const size_t *const offsets[2], cliq_when when) {
-    struct cq_blocks blocks[2];
+                             const size_t *const offsets[2], struct tables *tables, cliq_when when) {
+    struct cq_blocks *blocks = tables->blocks;
     struct cq_buffer buffers[2] = {{"in", call->in, 0}, {"out", call->out, 0}};
     CQ_TRY(prepare(comm, CQ_ALLTOALLV, 0, when, call));
+    CQ_TRY(make_tables(comm, tables));
     for (int side = CQ_IN; side <= CQ_OUT; side++) {
         CQ_TRY(read_blocks(comm, &buffers[side], counts[side], offsets[side], call->type, &blocks[side]));
         call->blocks[side] = &blocks[side];
@@ -213,7 +237,11 @@ static cliq_status alltoallv(cliq_comm *comm, struct cq_call *call, const size_t
 cliq_status cliq_alltoallv(cliq_comm *comm, const void *in, const size_t *in_counts, const size_t *in_offsets,
                            void *out, const size_t *out_counts, const size_t *out_offsets, cliq_type type,
                            cliq_when when) {
-    return CQ_RESULT(alltoallv(comm, &(struct cq_call){.in = in, .out = out, .type = type},
-                               (const size_t *[]){in_counts, out_counts},
-                               (const size_t *[]){in_offsets, out_offsets}, when));
+    struct tables tables;
+    tables.on_heap = NULL;
+    const cliq_status status = alltoallv(comm, &(struct cq_call){.in = in, .out = out, .type = type},
+                                         (const size_t *[]){in_counts, out_counts},
+                                         (const size_t *[]){in_offsets, out_offsets}, &tables, when);
+    free(tables.on_heap);
+    return CQ_RESULT(status);
 }

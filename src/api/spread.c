@@ -49,6 +49,16 @@ static bool shares_memory(const struct cq_seat *seat) {
     return seat->settings.value[CQ_SET_LINKS] & CQ_LINK_SHM;
 }
 
+/* A neighbour's port closes when it dies or gives up. */
+static cliq_status check_neighbour(const void *context, int neighbour) {
+    const struct cq_spread *spread = context;
+    const int rank = spread->hosts.map.neighbours[neighbour];
+    return cq_net_is_refused(spread->cards[rank].endpoint)
+               ? CQ_FAIL(CLIQ_ERR_PEER, "rank %d ended or gave up before set-up was complete; see its output",
+                         rank)
+               : CLIQ_OK;
+}
+
 /* Each host's ranks meet by themselves, under a name of their own. Takes over the spread. */
 static cliq_status join_host(const struct cq_seat *whole, const cliq_options *options,
                              struct cq_descent descent, cliq_comm **result) {
@@ -68,7 +78,8 @@ static cliq_status join_host(const struct cq_seat *whole, const cliq_options *op
     seat.rank = map->local_rank[whole->rank];
     seat.size = map->local_size;
     seat.names = map->neighbours;
-    seat.check_rank = NULL;
+    seat.check_rank = descent.parent ? NULL : check_neighbour;
+    seat.context = spread;
     return cq_comm_create(&seat, options, descent, CLIQ_OK, result);
 }
 

@@ -3,9 +3,6 @@
 
 #include "api/window.h"
 
-/* In place of a size in the signature, since the ranks' may differ. */
-#define OWN_MEMORY SIZE_MAX
-
 /* These two are called under the communicator's lock. */
 static void destroy(cliq_win *win) {
     cq_withdraw(win->comm, &win->exposure);
@@ -65,7 +62,7 @@ static cliq_status create_region(cliq_comm *comm, size_t bytes, cliq_space space
 }
 
 static cliq_status agree_to_register(cliq_comm *comm, cliq_status own) {
-    CQ_TRY(cq_comm_begin(comm, cq_signature(CQ_HOST_WINDOW, OWN_MEMORY, 0, 0)));
+    CQ_TRY(cq_comm_begin(comm, cq_with_root(cq_signature(CQ_HOST_WINDOW, 0, 0, 0), CQ_OWN_MEMORY)));
     return cq_agree(&comm->group, own);
 }
 

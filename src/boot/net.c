@@ -201,6 +201,15 @@ int cq_net_outcome(int connection) {
                                                                                                  : errno;
 }
 
+bool cq_net_is_refused(struct cq_endpoint endpoint) {
+    int probe = CQ_NO_FD;
+    int error = cq_net_dial(endpoint, &probe);
+    if (!error && poll(&(struct pollfd){probe, POLLOUT, 0}, 1, 10) > 0)
+        error = cq_net_outcome(probe);
+    cq_close(&probe);
+    return error == ECONNREFUSED;
+}
+
 /* A process that is merely stopped has a kernel that still answers. */
 bool cq_net_is_cut_off(int connection) {
     struct tcp_info facts;

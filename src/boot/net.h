@@ -33,6 +33,8 @@ cliq_status cq_net_accept(int listener, int *connection);
 /* Starts to connect. Returns 0 or an errno value, as cq_net_outcome does once the socket is writable. */
 int cq_net_dial(struct cq_endpoint endpoint, int *connection);
 int cq_net_outcome(int connection);
+/* For an address of this host, which answers at once. */
+bool cq_net_is_refused(struct cq_endpoint endpoint);
 /* Whether the other host has been silent for 8 s, though it has been asked again and again. */
 bool cq_net_is_cut_off(int connection);
 /* This end's address. */

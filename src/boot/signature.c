@@ -29,7 +29,9 @@ struct cq_phrase cq_signature_phrase(struct cq_signature signature) {
     switch (cq_kind_of(signature)) {
     case CQ_SET_UP: return cq_phrase("set-up");
     case CQ_SPLIT: return cq_phrase("comm_split");
-    case CQ_HOST_WINDOW: return cq_phrase("win_create(%" PRIu64 " bytes, host)", count);
+    case CQ_HOST_WINDOW:
+        return root == CQ_OWN_MEMORY ? cq_phrase("win_register")
+                                     : cq_phrase("win_create(%" PRIu64 " bytes, host)", count);
     case CQ_DEVICE_WINDOW: return device_window_phrase(count, root);
     case CQ_BARRIER: return cq_phrase("barrier");
     case CQ_ALLREDUCE: return cq_phrase("allreduce(%s, %s)", data.text, op);

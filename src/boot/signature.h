@@ -42,6 +42,8 @@ CQ_INLINE struct cq_signature cq_with_root(struct cq_signature signature, int ro
 
 /* In the place of a root, CQ_DEVICE_WINDOW has the window's flags, or this for cliq_win_get_device. */
 enum { CQ_VIEW_OF_WINDOW = 1 << 16 };
+/* There, CQ_HOST_WINDOW has this for cliq_win_register. */
+enum { CQ_OWN_MEMORY = 1 };
 
 CQ_INLINE enum cq_kind cq_kind_of(struct cq_signature signature) {
     return (enum cq_kind)(signature.what >> CQ_KIND_SHIFT & ((1U << (CQ_ROOT_SHIFT - CQ_KIND_SHIFT)) - 1));

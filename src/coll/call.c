@@ -1,6 +1,17 @@
 #include "coll/call.h"
 
-void cq_call_keep(struct cq_kept_call *kept, const struct cq_call *call, cq_host_collective *on_host) {
+#include <string.h>
+
+size_t cq_call_room(const struct cq_call *call) {
+    size_t count = 0;
+    for (int side = CQ_IN; side <= CQ_OUT; side++)
+        count += call->blocks[side] ? call->blocks[side]->count : 0;
+    return 2 * count * sizeof(size_t);
+}
+
+void cq_call_keep(struct cq_kept_call *kept, const struct cq_call *call, cq_host_collective *on_host,
+                  void *room) {
+    size_t *tables = room;
     kept->call = *call;
     kept->on_host = on_host;
     if (call->norm) {
@@ -8,8 +19,13 @@ void cq_call_keep(struct cq_kept_call *kept, const struct cq_call *call, cq_host
         kept->call.norm = &kept->norm;
     }
     for (int side = CQ_IN; side <= CQ_OUT; side++) {
-        if (call->blocks[side]) {
-            kept->blocks[side] = *call->blocks[side];
+        const struct cq_blocks *blocks = call->blocks[side];
+        if (blocks) {
+            const size_t bytes = blocks->count * sizeof *tables;
+            kept->blocks[side] =
+                (struct cq_blocks){memcpy(tables, blocks->at, bytes),
+                                   memcpy(tables + blocks->count, blocks->bytes, bytes), blocks->count};
+            tables += 2 * blocks->count;
             kept->call.blocks[side] = &kept->blocks[side];
         }
     }

@@ -19,8 +19,8 @@ struct cq_norm {
 
 /* Where each rank's block lies in a buffer of an uneven call, in bytes. */
 struct cq_blocks {
-    size_t at[CQ_MAX_RANKS];
-    size_t bytes[CQ_MAX_RANKS];
+    size_t *at, *bytes;
+    size_t count;
 };
 
 struct cq_call {
@@ -52,7 +52,10 @@ struct cq_kept_call {
     struct cq_blocks blocks[2];
 };
 
-void cq_call_keep(struct cq_kept_call *kept, const struct cq_call *call, cq_host_collective *on_host);
+/* The bytes that a call's tables take when it is kept, in `room`. */
+size_t cq_call_room(const struct cq_call *call);
+void cq_call_keep(struct cq_kept_call *kept, const struct cq_call *call, cq_host_collective *on_host,
+                  void *room);
 
 /* The first byte that this rank uses of one of the CQ_BUFFERS, and their number. */
 char *cq_call_buffer(const struct cq_call *call, int buffer, size_t *bytes);

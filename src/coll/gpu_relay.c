@@ -196,10 +196,10 @@ static cliq_status hand_over(const struct cq_queueing *queueing, struct errand *
 
 cliq_status cq_relay_collective(const struct cq_queueing *queueing, const struct cq_call *call,
                                 cq_host_collective *on_host) {
-    struct errand *errand = calloc(1, sizeof *errand);
+    struct errand *errand = calloc(1, sizeof *errand + cq_call_room(call));
     if (!errand)
         return cq_fail_memory("a call");
-    cq_call_keep(&errand->kept, call, on_host);
+    cq_call_keep(&errand->kept, call, on_host, errand->messages);
     return hand_over(queueing, errand);
 }
 

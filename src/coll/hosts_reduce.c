@@ -89,7 +89,8 @@ static cliq_status allreduce_chunk(const struct cq_hosts *hosts, const struct cq
     if (lanes == 1)
         return cq_host_broadcast(hosts->host, &local);
 
-    struct cq_blocks blocks;
+    size_t tables[2][CQ_MAX_RANKS];
+    const struct cq_blocks blocks = {tables[0], tables[1], (size_t)map->local_size};
     for (int rank = 0; rank < map->local_size; rank++) {
         blocks.at[rank] = cq_block_of(&slices, rank).at;
         blocks.bytes[rank] = cq_block_of(&slices, rank).bytes;

@@ -91,8 +91,6 @@ static void take_part(int rank) {
     cliq_status status = cliq_comm_create(&trial->id, rank, trial->size, &options, &comm);
     trial->created += status == CLIQ_OK;
     trial->joined++;
-    if (trial->over_tcp && !getenv("CAMPAIGN_TRIALS")) /* the later failures take seconds each */
-        fail_call(0, NULL);
     for (int round = 0; status == CLIQ_OK; round++) {
         const bool aborts = trial->harm == ABORT && is_victim && round == 0;
         const struct workload workload = {
