@@ -10,9 +10,10 @@ JOBS ?= $(shell nproc)
 # Further MPI installations for `make bench`, as prefixes, and options for bench/compare.py.
 MPI ?=
 BENCH_OPTIONS ?=
+PREFIX ?= /usr/local
 
 MAKEFLAGS += --no-print-directory
-.PHONY: all run suites test test-gpu bench lint clean
+.PHONY: all run suites test test-gpu bench lint install deb clean
 
 all:
 	@scripts/need $(firstword $(CC)):gcc /usr/include/stdio.h:libc6-dev cmake:cmake
@@ -28,8 +29,10 @@ run: all
 suites: all
 	@cmake --build $(BUILD) -j $(JOBS) --target suites >/dev/null
 
-test: suites
+# The packages come first, since the build looks for some of them.
+test:
 	@scripts/need --optional $$(grep -v '^#' tests/packages.txt)
+	@$(MAKE) suites
 	@scripts/need-torchrun $(BUILD)
 	@scripts/test $(BUILD)
 
@@ -42,6 +45,13 @@ bench: all
 
 lint: suites
 	@scripts/lint $(BUILD)
+
+install: all
+	@cmake --install $(BUILD) --prefix $(PREFIX)
+
+deb: all
+	@scripts/need dpkg-shlibdeps:dpkg-dev file:file
+	@cd $(BUILD) && cpack
 
 clean:
 	rm -rf $(BUILD)
