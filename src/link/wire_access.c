@@ -84,7 +84,7 @@ static unsigned choose_rail(struct cq_peer *peer, const struct cq_access *access
 
 static size_t move(struct cq_wire *wire, struct cq_peer *peer, struct cq_access *access) {
     const struct cq_piece *piece = &access->pieces[access->piece];
-    const struct cq_far_part *far = peer->rails ? &access->exposure->far[peer->rank] : NULL;
+    const struct cq_far_part *far = peer->rails > 0 ? &access->exposure->far[peer->rank] : NULL;
     const unsigned known = far ? far->rails & ((1U << peer->rails) - 1) : 0;
     const unsigned direct = cq_direct_rails(access->exposure, wire->rank, peer->rank, piece) & known;
     char *data = piece->data + access->at;
