@@ -38,7 +38,7 @@ static void cover(const char *folder) {
 }
 
 static void work(struct rank *self) {
-    OK(run_workload(self->comm, (struct workload){7, 150, -1}));
+    OK(run_workload(self->comm, (struct workload){7, 150, -1, -1}));
 }
 
 static void fill_a_window(struct rank *self) {
@@ -59,7 +59,7 @@ TEST(dev_shm_has_one_megabyte) {
 
 static void work_for_ever(struct rank *self) {
     if (cliq_comm_create(&self->id, self->rank, self->size, NULL, &self->comm) == CLIQ_OK)
-        run_workload(self->comm, (struct workload){8, INT32_MAX, -1});
+        run_workload(self->comm, (struct workload){8, INT32_MAX, -1, -1});
     pause();
 }
 
@@ -154,7 +154,7 @@ static void work_when_old(struct rank *self) {
     OK(cliq_barrier(aside, CLIQ_NOW));
     age(self->comm, *(uint64_t *)self->data);
     OK(cliq_barrier(aside, CLIQ_NOW));
-    OK(run_workload(self->comm, (struct workload){9, 300, -1}));
+    OK(run_workload(self->comm, (struct workload){9, 300, -1, -1}));
     OK(cliq_comm_free(aside));
 }
 

@@ -20,22 +20,13 @@ enum action {
 };
 enum { MOST_COUNT = 70000, MOST_BLOCKS = 8 };
 
-struct step {
-    cliq_comm *comm;
-    uint32_t salt;
-    size_t count; /* of a block */
-    int root;
-    double patience;
-};
-
 static uint32_t in[MOST_BLOCKS * MOST_COUNT], out[MOST_BLOCKS * MOST_COUNT];
 
-static uint32_t element(const struct step *step, int rank, size_t index) {
+uint32_t element(const struct step *step, int rank, size_t index) {
     return (step->salt + (uint32_t)index) * (2 * (uint32_t)rank + 3);
 }
 
-/* `block` must be what `from` has from `first` on, or with -1 the sum of all ranks'. */
-static cliq_status check_block(const struct step *step, const uint32_t *block, int from, size_t first) {
+cliq_status check_block(const struct step *step, const uint32_t *block, int from, size_t first) {
     for (size_t i = 0; i < step->count; i++) {
         uint32_t wanted = from < 0 ? 0 : element(step, from, first + i);
         for (int rank = 0; from < 0 && rank < cliq_size(step->comm); rank++)
@@ -45,9 +36,9 @@ static cliq_status check_block(const struct step *step, const uint32_t *block, i
     return CLIQ_OK;
 }
 
-static cliq_status check_blocks(const struct step *step, size_t first) {
+cliq_status check_blocks(const struct step *step, const uint32_t *blocks, size_t first) {
     for (int rank = 0; rank < cliq_size(step->comm); rank++)
-        check_block(step, out + (size_t)rank * step->count, rank, first);
+        check_block(step, blocks + (size_t)rank * step->count, rank, first);
     return CLIQ_OK;
 }
 
@@ -127,28 +118,44 @@ static cliq_status act(const struct step *step, enum action action) {
         return check_block(step, in, step->root, 0);
     case ALLGATHER:
         CQ_TRY(cliq_allgather(comm, in, out, count, CLIQ_U32, CLIQ_NOW));
-        return check_blocks(step, 0);
+        return check_blocks(step, out, 0);
     case ALLTOALL:
         CQ_TRY(cliq_alltoall(comm, in, out, count, CLIQ_U32, CLIQ_NOW));
-        return check_blocks(step, own_block);
+        return check_blocks(step, out, own_block);
     case PUT_ON: return put_on(step);
     case PASS_ON: return pass_on(step);
     default: return cliq_barrier(comm, CLIQ_NOW);
     }
 }
 
+struct step draw_step(cliq_comm *comm, struct workload *workload, int number, size_t most_count,
+                      int actions) {
+    struct step step = {comm, (uint32_t)random_next(&workload->seed)};
+    step.count = 1 + random_size(&workload->seed, most_count - 2);
+    step.root = (int)random_below(&workload->seed, (size_t)cliq_size(comm));
+    step.action = (int)random_below(&workload->seed, (size_t)actions);
+    step.patience = workload->patience > 0 ? workload->patience : CLIQ_FOREVER;
+    if (number == workload->disagreeing_step) {
+        step.action = 0;
+        step.count += workload->is_odd;
+    }
+    return step;
+}
+
+void begin_step(cliq_comm *comm, const struct workload *workload, int number) {
+    if (workload->progress)
+        ++*workload->progress;
+    if (number == workload->aborting_step)
+        cliq_comm_abort(comm, 1, "as planned", 0);
+}
+
 cliq_status run_workload(cliq_comm *comm, struct workload workload) {
     cliq_status status = CLIQ_OK;
     CHECK(cliq_size(comm) <= MOST_BLOCKS);
     for (int number = 0; number < workload.steps && status == CLIQ_OK; number++) {
-        struct step step = {comm, (uint32_t)random_next(&workload.seed)};
-        step.count = 1 + random_size(&workload.seed, MOST_COUNT - 1);
-        step.root = (int)random_below(&workload.seed, (size_t)cliq_size(comm));
-        step.patience = workload.patience > 0 ? workload.patience : CLIQ_FOREVER;
-        if (number == workload.aborting_step)
-            cliq_comm_abort(comm, 1, "as planned", 0);
-        status = act(&step, workload.only_sets_up ? SUM_IN_WINDOW
-                                                  : (enum action)random_below(&workload.seed, ACTIONS));
+        const struct step step = draw_step(comm, &workload, number, MOST_COUNT, ACTIONS);
+        begin_step(comm, &workload, number);
+        status = act(&step, workload.only_sets_up ? SUM_IN_WINDOW : (enum action)step.action);
         if (status == CLIQ_OK && workload.only_sets_up)
             status = act(&step, SUM_IN_DUPLICATE);
     }
