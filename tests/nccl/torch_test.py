@@ -1,5 +1,6 @@
 """An ordinary PyTorch script with backend="nccl" trains through the drop-in as one process does."""
 
+import importlib.util
 import os
 import sys
 import unittest
@@ -8,7 +9,7 @@ from pathlib import Path
 from support.commands import BUILD, CLIQ, Case
 
 TORCHRUN = BUILD / "tests" / "torchrun"
-PYTHON = TORCHRUN.resolve().with_name("python3")
+PYTHON = TORCHRUN.resolve().with_name("python3") if TORCHRUN.exists() else sys.executable
 SCRIPT = Path(__file__).with_name("train.py")
 
 
@@ -21,7 +22,7 @@ class Training(Case):
 
 
 if __name__ == "__main__":
-    if not os.path.exists("/dev/nvidiactl") or not TORCHRUN.exists():
+    if not os.path.exists("/dev/nvidiactl") or not (TORCHRUN.exists() or importlib.util.find_spec("torch")):
         print("SKIPPED: no NVIDIA GPU was found, or no PyTorch")
         sys.exit(77)
     unittest.main()
