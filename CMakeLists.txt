@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.18)
-project(cliq VERSION 0.1.0 DESCRIPTION "Shared memory and collectives for CPU and GPU ranks" LANGUAGES C)
+project(cliq VERSION 1.0.0 DESCRIPTION "Shared memory and collectives for CPU and GPU ranks" LANGUAGES C)
 string(COMPARE EQUAL ${PROJECT_SOURCE_DIR} ${CMAKE_SOURCE_DIR} is_top_level)
 
 option(CLIQ_CUDA "Build the GPU paths if nvcc is found" ON)

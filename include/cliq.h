@@ -1,11 +1,24 @@
 /* cliq: shared memory and collectives for CPU and GPU ranks.
  *
- * Every call that can fail returns a cliq_status and leaves its explanation in cliq_last_error().
- * A call marked "collective" is made by every rank of the communicator, in the same order, and by one
- * thread of a rank at a time. All other calls may be made from any thread.
+ * These rules hold for every function whose own comment does not say otherwise.
  *
- * Option structs start with their own size. Zero a struct, set `size`, then set the fields that you need:
- * a zero field, like a NULL struct, means the default. */
+ * Callers. A call marked "collective" is made by every rank of the communicator, in the same order, and by
+ * one thread of a rank at a time. Any other call needs only its own rank, and may be made by any number of
+ * threads at once. None may be made in a signal handler, or on a handle that came through fork().
+ *
+ * Ownership. A call's data belongs to the library until the call is done. Options, lists, counts and strings
+ * may be reused as soon as it returns. The caller owns each handle that it is given, and frees it once, while
+ * no other thread uses it; a call that fails gives NULL instead. Strings that are returned are the library's.
+ *
+ * Errors. A call that can fail returns a cliq_status, and explains it in cliq_last_error(). Any may give
+ * CLIQ_ERR_ARGUMENT, and one that needs a resource MEMORY, LIMIT, UNSUPPORTED, SYSTEM or DEVICE. One that
+ * needs other ranks may give TIMEOUT, PEER, MISMATCH or ABORTED. An error that spoils the communicator is a
+ * fault: see cliq_comm_status. The output of a call that failed is undefined.
+ *
+ * Later releases. They keep every name, value and layout here, and may add more: take an unknown status for
+ * an error. Option structs grow at their end, so zero one, set `size` to its sizeof, and then set the fields
+ * that you need; a zero field, like a NULL struct, means the default. Results grow into their `reserved`
+ * words, which are zero today. Names that end in an underscore are no part of the interface. */
 #ifndef CLIQ_H
 #define CLIQ_H
 
@@ -16,8 +29,8 @@
 extern "C" {
 #endif
 
-#define CLIQ_VERSION_MAJOR 0
-#define CLIQ_VERSION_MINOR 1
+#define CLIQ_VERSION_MAJOR 1
+#define CLIQ_VERSION_MINOR 0
 #define CLIQ_VERSION_PATCH 0
 
 /* The most ranks that a communicator can have on one host. */
@@ -45,13 +58,14 @@ typedef enum cliq_status {
     CLIQ_ERR_TRUNCATED = 13   /* the message is longer than the buffer */
 } cliq_status;
 
-/* What this thread's last failed call ran into, at which rank, and the remedy. Never NULL. */
+/* What this thread's last failed call ran into, at which rank, and the remedy. Never NULL, and valid until
+ * the thread's next call. The text is for people, and may change between releases. */
 const char *cliq_last_error(void);
 /* For adapters such as cliq_mpi.h: makes `message` this thread's last error, and returns `status`. */
 cliq_status cliq_set_error(cliq_status status, const char *message);
 /* The enumerator's name, such as "CLIQ_ERR_PEER". */
 const char *cliq_status_name(cliq_status status);
-/* The version of the loaded library, such as "0.1.0". */
+/* The version of the loaded library, such as "1.0.0". */
 const char *cliq_version(void);
 
 /* ---- Types and operations ---- */
@@ -105,6 +119,7 @@ const char *cliq_op_name(cliq_op op);
 
 enum { CLIQ_WHEN_NOW = 0, CLIQ_WHEN_ASYNC = 1, CLIQ_WHEN_STREAM = 2 };
 
+/* Made by one of the three forms below. */
 typedef struct cliq_when {
     uint32_t kind;
     uint32_t flags; /* 0 */
@@ -112,11 +127,11 @@ typedef struct cliq_when {
 } cliq_when;
 
 /* The call returns when it is done. */
-static inline cliq_when cliq_now(void) {
+static inline cliq_when cliq_now_(void) {
     cliq_when when = {CLIQ_WHEN_NOW, 0, NULL};
     return when;
 }
-#define CLIQ_NOW cliq_now()
+#define CLIQ_NOW cliq_now_()
 
 typedef struct cliq_request cliq_request;
 
@@ -166,6 +181,7 @@ typedef struct cliq_fault {
     int rank;           /* the rank that died, stalled, disagreed or aborted; else -1 */
     int code;           /* what cliq_comm_abort() was given; else 0 */
     char message[500];
+    uint32_t reserved[16];
 } cliq_fault;
 
 /* Collective. Joins the job that started this process; without a launcher, makes a world of one rank. */
@@ -173,14 +189,15 @@ cliq_status cliq_init(const cliq_options *options, cliq_comm **world);
 /* This process's place among the launcher's ranks on this host, or 0: for choosing a GPU before cliq_init. */
 int cliq_launcher_local_rank(void);
 
-/* Makes a new id. The caller need not become a rank. */
+/* Makes a new id, which needs no freeing. The caller need not become a rank. */
 cliq_status cliq_id_create(const cliq_options *options, cliq_id *id);
-/* Collective over the `size` processes or threads that pass the same id. */
+/* Collective over the `size` processes or threads that pass the same id. As with every way of making a
+ * communicator, an error on one rank is given to all; CLIQ_ERR_MISMATCH if their protocol versions differ. */
 cliq_status cliq_comm_create(const cliq_id *id, int rank, int size, const cliq_options *options,
                              cliq_comm **comm);
 
 /* Makes all `size` ranks of a new communicator in this process, for one thread to drive. `gpus` has a value
- * for each, as in cliq_options, or is NULL to give all that of the options. */
+ * for each, as in cliq_options, or is NULL to give all that of the options. `comms` gets `size` handles. */
 cliq_status cliq_comm_create_all(int size, const int *gpus, const cliq_options *options, cliq_comm **comms);
 
 /* Gives every rank, in `all`, the `bytes` that each passes in `own`, in rank order. Returns 0 on success. */
@@ -194,7 +211,8 @@ int cliq_rank(const cliq_comm *comm);
 int cliq_size(const cliq_comm *comm);
 
 /* Returns the communicator's fault, or CLIQ_OK, without waiting. `fault` may be NULL. After a fault, every
- * call on the communicator returns the same error at once. */
+ * call on the communicator returns the same error at once, until it is shrunk or freed. A bad argument, a
+ * truncated message, a cancelled receive and CLIQ_PENDING are not faults. */
 cliq_status cliq_comm_status(cliq_comm *comm, cliq_fault *fault);
 
 /* As cliq_comm_status, once all the calls that this rank has queued on streams have ended; or CLIQ_PENDING
@@ -251,10 +269,11 @@ typedef enum cliq_likeness {
     CLIQ_UNEQUAL = 3
 } cliq_likeness;
 
+/* How the ranks of two communicators are related. */
 cliq_status cliq_comm_compare(const cliq_comm *a, const cliq_comm *b, cliq_likeness *likeness);
 
 /* The process's default communicator, for code to which none is passed. If none is set, this calls cliq_init.
- */
+ * This handle and the next are only lent: they last until the default changes. */
 cliq_status cliq_default(cliq_comm **comm);
 /* The default's ranks on this host. The first call after the default has changed is collective over it. */
 cliq_status cliq_default_host(cliq_comm **host);
@@ -263,6 +282,8 @@ cliq_status cliq_default_host(cliq_comm **host);
 cliq_status cliq_default_set(cliq_comm *comm);
 
 /* ---- Collectives ----
+ *
+ * All are collective, apart from the cliq_op calls.
  *
  * Counts and offsets are in elements. Buffers must not overlap, except in the one way that a call names as
  * "in place". A buffer that only the root uses may be NULL elsewhere.
@@ -299,6 +320,7 @@ cliq_status cliq_op_create_scaled_sum(cliq_comm *comm, double factor, cliq_op *o
 /* Likewise, for calls of that type on streams. The factor is one element that the GPU reads whenever such a
  * call runs. A 64-bit integer that no double holds is a fault. */
 cliq_status cliq_op_create_scaled_sum_at(cliq_comm *comm, const void *factor, cliq_type type, cliq_op *op);
+/* Frees a scaled sum of this communicator. Those that are left go with the communicator. */
 cliq_status cliq_op_free(cliq_comm *comm, cliq_op op);
 
 /* Copies the root's `data` to every other rank's. */
@@ -385,12 +407,16 @@ cliq_status cliq_recv_claimed(cliq_comm *comm, cliq_message **message, void *dat
  * on together. So one thread can drive several ranks, and exchanges cannot deadlock. Calls that block are
  * refused meanwhile. */
 
+/* Groups nest, and belong to the thread. */
 cliq_status cliq_group_begin(void);
+/* Returns the first error met in queueing. */
 cliq_status cliq_group_end(void);
 /* As cliq_group_end, but the outermost end then queues nothing. */
 cliq_status cliq_group_discard(void);
 
 /* ---- Requests ----
+ *
+ * Every request must be waited for until it is done, or given to cliq_request_callback.
  *
  * One thread at a time waits for a request. `seconds` is 0 or more, or CLIQ_FOREVER; when it runs out the
  * result is CLIQ_PENDING, and the request goes on. NULL requests are skipped. */
@@ -413,7 +439,7 @@ cliq_status cliq_cancel(cliq_request *request);
 typedef void cliq_callback(void *context, cliq_status status);
 /* Hands the request over, and sets it to NULL. Once it is done, a background thread calls `callback`; one
  * communicator's callbacks run one after another, and all have run when cliq_comm_free returns. */
-cliq_status cliq_when_done(cliq_request **request, cliq_callback *callback, void *context);
+cliq_status cliq_request_callback(cliq_request **request, cliq_callback *callback, void *context);
 
 /* A descriptor that polls as readable once the request is done. It is closed when the request is freed. */
 cliq_status cliq_request_fd(cliq_request *request, int *fd);
@@ -424,7 +450,7 @@ cliq_status cliq_request_fd(cliq_request *request, int *fd);
 cliq_status cliq_gpu_current(int *ordinal);
 /* Device memory that other ranks can use in place. `gpu` is as in cliq_options. No bytes give NULL. */
 cliq_status cliq_gpu_alloc(int gpu, size_t bytes, void **memory);
-/* All work on the memory must have finished. NULL is accepted. */
+/* Frees what cliq_gpu_alloc gave. All work on it must have finished. NULL is accepted. */
 cliq_status cliq_gpu_free(void *memory);
 
 /* ---- Windows: memory that every rank can reach ---- */
@@ -448,6 +474,7 @@ typedef struct cliq_win_handle {
     int fd;              /* host: a memfd; device: -1 */
     size_t offset;       /* where the part starts in the allocation */
     uint64_t allocation; /* device: a CUmemGenericAllocationHandle; 0 if there is none */
+    uint64_t reserved[13];
 } cliq_win_handle;
 
 /* Collective, with the same `bytes` and `space` on every rank. Gives each rank a zeroed part of at least
@@ -469,6 +496,7 @@ void *cliq_win_multicast(const cliq_win *win);
 cliq_status cliq_multicast_support(cliq_comm *comm);
 /* The size of this rank's part: what it registered, or the size asked for, rounded up to whole pages. */
 size_t cliq_win_size(const cliq_win *win);
+/* For a part that cliq_win_create made, of a rank that shares memory with the caller. */
 cliq_status cliq_win_get_handle(const cliq_win *win, int rank, cliq_win_handle *handle);
 /* Unmaps the window here, waiting for no peer; the others keep their mappings. Its own communicator's stream
  * calls and graphs keep it mapped while they need it; all other work on it must have finished. NULL is
@@ -486,7 +514,9 @@ cliq_status cliq_win_free(cliq_win *win);
 #define CLIQ_NO_SIGNAL (-1)
 #define CLIQ_ALL_RANKS (-1)
 
+/* Copies `data` to that rank's part. An access out of bounds gives CLIQ_ERR_ARGUMENT, here as below. */
 cliq_status cliq_put(cliq_win *win, const void *data, size_t bytes, int to, size_t offset, cliq_when when);
+/* Done when `data` holds those bytes of that rank's part. */
 cliq_status cliq_get(cliq_win *win, void *data, size_t bytes, int from, size_t offset, cliq_when when);
 
 /* A put, which may have no bytes, and then a signal. Each signal ends one wait on that channel. */
@@ -519,8 +549,8 @@ cliq_status cliq_wait_notice(cliq_comm *comm, double seconds, int *from, uint32_
  * gets the word's old value, and may be NULL. */
 cliq_status cliq_fetch_add(cliq_win *win, int rank, size_t offset, uint64_t addend, uint64_t *before,
                            cliq_when when);
-cliq_status cliq_replace(cliq_win *win, int rank, size_t offset, uint64_t value, uint64_t *before,
-                         cliq_when when);
+cliq_status cliq_fetch_replace(cliq_win *win, int rank, size_t offset, uint64_t value, uint64_t *before,
+                               cliq_when when);
 
 /* Done when the puts that this rank has done to that rank, or to CLIQ_ALL_RANKS, are visible there. */
 cliq_status cliq_flush(cliq_win *win, int rank, cliq_when when);
@@ -528,22 +558,23 @@ cliq_status cliq_flush(cliq_win *win, int rank, cliq_when when);
 /* ---- RDMA ports ---- */
 
 typedef struct cliq_rdma_port {
-    size_t size;     /* set by the caller */
     char device[64]; /* such as "mlx5_0" */
     int port;        /* from 1 */
     int is_active;
     int is_ethernet; /* RoCE, and not InfiniBand */
     int gid_index;   /* the one that cliq would use, or -1 if none serves */
     unsigned char gid[16];
+    uint32_t reserved[16];
 } cliq_rdma_port;
 
 /* The number of RDMA ports on this host. CLIQ_ERR_UNSUPPORTED, with the reason, if libibverbs is missing. */
 cliq_status cliq_rdma_count(int *count);
+/* `index` is from 0 to below that number. */
 cliq_status cliq_rdma_describe(int index, cliq_rdma_port *port);
 /* The index of a port such as "mlx5_0:1", or of a device's first port. */
 cliq_status cliq_rdma_find(const char *name, int *index);
 
-/* ---- Passing descriptors ---- */
+/* ---- Passing descriptors, between ranks of one host ---- */
 
 #define CLIQ_FD_HEADER_MAX 4096
 

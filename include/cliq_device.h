@@ -5,7 +5,7 @@
  * calls; the kernel should return, and cliq_comm_status() says what happened. A rank or channel that does not
  * exist is a fault too, since a kernel has no other way to report it.
  *
- * Names that end in an underscore are no part of the interface. */
+ * The rules at the top of cliq.h hold here too. */
 #ifndef CLIQ_DEVICE_H
 #define CLIQ_DEVICE_H
 
@@ -19,7 +19,8 @@
 extern "C" {
 #endif
 
-/* A window has this many independent barriers, and as many signals from each rank to each other. */
+/* A window has this many independent barriers, and as many signals from each rank to each other. These
+ * signals are a series apart from those of cliq_put_signal. */
 #define CLIQ_DEVICE_CHANNELS 1024
 
 /* A device window as a kernel sees it. Pass it by value. It is valid until the window is freed. */
@@ -35,7 +36,10 @@ typedef struct cliq_device {
  * CLIQ_ERR_UNSUPPORTED if some GPU cannot map another's memory. */
 cliq_status cliq_win_get_device(cliq_win *win, cliq_device *device);
 
-/* ---- What kernels and the library share ---- */
+/* ---- What kernels and the library share ----
+ *
+ * Programs must not name these, but their kernels are compiled against them. So later releases keep the
+ * layouts and the protocol, and add only at the end of the state and the news. */
 
 /* One rank's counts of the signals on one channel between it and one peer. Invariant: each has one writer,
  * and only grows; 64 bits never wrap, and living on the GPU they survive a graph's replay. The peer stores

@@ -6,7 +6,7 @@
 
 #include "cliq.h"
 
-static inline int cliq_mpi_allgather(void *context, const void *own, void *all, size_t bytes) {
+static inline int cliq_mpi_allgather_(void *context, const void *own, void *all, size_t bytes) {
     return MPI_Allgather(own, (int)bytes, MPI_BYTE, all, (int)bytes, MPI_BYTE, *(MPI_Comm *)context);
 }
 
@@ -34,7 +34,7 @@ static inline cliq_status cliq_comm_from_mpi(MPI_Comm mpi, const cliq_options *o
         return cliq_set_error(
             CLIQ_ERR_ARGUMENT,
             "cliq_comm_from_mpi: that is an intercommunicator; use MPI_Intercomm_merge first");
-    return cliq_comm_adopt(cliq_mpi_allgather, &mpi, rank, size, options, comm);
+    return cliq_comm_adopt(cliq_mpi_allgather_, &mpi, rank, size, options, comm);
 }
 
 #endif

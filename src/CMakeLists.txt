@@ -47,7 +47,8 @@ endif()
 add_library(cliq SHARED $<TARGET_OBJECTS:cliq_objects>)
 add_library(cliq_static STATIC $<TARGET_OBJECTS:cliq_objects>)
 set_target_properties(cliq_static PROPERTIES OUTPUT_NAME cliq)
-set_target_properties(cliq PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+set_target_properties(cliq PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}
+                      LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/libcliq.map)
 # The library's threads and the driver's callbacks may outlive a dlclose.
 target_link_options(cliq PRIVATE -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/libcliq.map -Wl,-z,nodelete)
 foreach(library cliq cliq_static)

@@ -185,8 +185,8 @@ static void draw_tickets(struct rank *self) {
     for (uint64_t turn = 1, ticket, value; turn <= TURNS; turn++) {
         cliq_request *requests[2] = {NULL};
         OK(cliq_fetch_add(window.win, owner, 8, 1, &ticket, turn % 2 ? CLIQ_NOW : cliq_async(&requests[0])));
-        OK(cliq_replace(window.win, owner, 16, (uint64_t)self->rank * TURNS + turn, &value,
-                        turn % 2 ? CLIQ_NOW : cliq_async(&requests[1])));
+        OK(cliq_fetch_replace(window.win, owner, 16, (uint64_t)self->rank * TURNS + turn, &value,
+                              turn % 2 ? CLIQ_NOW : cliq_async(&requests[1])));
         OK(cliq_wait_all(requests, 2, CLIQ_FOREVER, NULL));
         CHECK(ticket < total && value <= total);
         seen[ticket]++;
@@ -325,7 +325,7 @@ static void make_mistakes(struct rank *self) {
             "offset");
     REFUSED(cliq_put_batch(win, NULL, 1, peer, 0, CLIQ_NOW), "pieces");
     REFUSED(cliq_fetch_add(win, peer, room - 4, 1, NULL, CLIQ_NOW), "offset");
-    REFUSED(cliq_replace(win, peer, 4, 1, NULL, CLIQ_NOW), "aligned");
+    REFUSED(cliq_fetch_replace(win, peer, 4, 1, NULL, CLIQ_NOW), "aligned");
     REFUSED(cliq_put(win, NULL, 1, peer, 0, CLIQ_NOW), "data is NULL");
     REFUSED(cliq_put(NULL, data, 1, peer, 0, CLIQ_NOW), "win is NULL");
     REFUSED(cliq_get(win, data, 1, 2, 0, CLIQ_NOW), "from is 2");

@@ -38,7 +38,7 @@ class Package(Case):
         self.succeeds("cmake", "--install", BUILD, "--prefix", "/opt/x", env={"DESTDIR": str(self.folder)})
         prefix = (self.folder / "opt/x").rename(self.folder / "moved")
         for program in self.build_with_cmake(
-            "find_package(cliq 0.1 REQUIRED)", f"-DCMAKE_PREFIX_PATH={prefix}"
+            "find_package(cliq 1.0 REQUIRED)", f"-DCMAKE_PREFIX_PATH={prefix}"
         ):
             self.check_program(prefix / "bin/cliq", program)
         preloaded = self.succeeds(prefix / "bin/cliq", "run", "--nccl", "-n", 1, "printenv", "LD_PRELOAD")

@@ -149,7 +149,7 @@ static void echo_and_listen(void *context, cliq_status status);
 static void listen_once(struct echo *echo) {
     cliq_request *request;
     OK(cliq_recv(echo->comm, &echo->value, sizeof echo->value, 1, 0, NULL, cliq_async(&request)));
-    OK(cliq_when_done(&request, echo_and_listen, echo));
+    OK(cliq_request_callback(&request, echo_and_listen, echo));
     CHECK(!request);
 }
 
@@ -230,7 +230,7 @@ static void free_with_calls_pending(struct rank *self) {
         OK(cliq_barrier(self->comm, cliq_async(&requests[i])));
         OK(cliq_recv(self->comm, NULL, 0, 1, 0, NULL, cliq_async(&requests[2 + i])));
     }
-    OK(cliq_when_done(&requests[3], note_status, &called_back));
+    OK(cliq_request_callback(&requests[3], note_status, &called_back));
     sleep_for(0.05);
     OK(cliq_comm_free(self->comm));
     self->comm = NULL;
@@ -269,7 +269,7 @@ static void misuse(struct rank *self) {
     REFUSED(cliq_wait_any(requests, 1, 0, NULL), "index");
     REFUSED(cliq_wait_all(NULL, 1, 0, NULL), "requests");
     REFUSED(cliq_cancel(NULL), "request");
-    REFUSED(cliq_when_done(requests, note_status, NULL), "request");
+    REFUSED(cliq_request_callback(requests, note_status, NULL), "request");
     REFUSED(cliq_request_fd(NULL, &(int){0}), "request");
     for (int i = 0; i < LIMIT; i++)
         OK(cliq_recv(self->comm, NULL, 0, 0, 0, NULL, cliq_async(&requests[i])));

@@ -42,7 +42,7 @@ static void call_back(void *context, cliq_status status) {
 
 static PyObject *when_done(PyObject *self, PyObject *callback) {
     struct request *request = (struct request *)self;
-    const cliq_status status = cliq_when_done(&request->pending, call_back, request);
+    const cliq_status status = cliq_request_callback(&request->pending, call_back, request);
     if (status != CLIQ_OK)
         return raise_error(status);
     request->callback = Py_NewRef(callback); /* in time, since call_back needs the GIL */

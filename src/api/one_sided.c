@@ -183,8 +183,8 @@ cliq_status cliq_fetch_add(cliq_win *win, int rank, size_t offset, uint64_t adde
                              (struct cq_piece){(char *)before, sizeof *before, offset}, when));
 }
 
-cliq_status cliq_replace(cliq_win *win, int rank, size_t offset, uint64_t value, uint64_t *before,
-                         cliq_when when) {
+cliq_status cliq_fetch_replace(cliq_win *win, int rank, size_t offset, uint64_t value, uint64_t *before,
+                               cliq_when when) {
     return CQ_RESULT(run_one(win, "rank", (struct cq_access){{.peer = rank}, CQ_REPLACE, .operand = value},
                              (struct cq_piece){(char *)before, sizeof *before, offset}, when));
 }

@@ -1,6 +1,5 @@
 /* Listing the host's RDMA ports. */
 #include <stdlib.h>
-#include <string.h>
 #include <strings.h>
 
 #include "api/comm.h"
@@ -27,13 +26,11 @@ cliq_status cliq_rdma_count(int *count) {
 static cliq_status describe(int index, cliq_rdma_port *port) {
     cliq_rdma_port *ports;
     int count;
-    CQ_REQUIRE(port && port->size >= sizeof port->size, "port is NULL, or its size has not been set");
+    CQ_REQUIRE(port, "port is NULL");
     CQ_TRY(list_ports(&ports, &count));
     const bool exists = index >= 0 && index < count;
-    if (exists) {
-        ports[index].size = port->size;
-        memcpy(port, &ports[index], cq_min(port->size, sizeof *port));
-    }
+    if (exists)
+        *port = ports[index];
     free(ports);
     CQ_REQUIRE(exists, "index is %d, but this host has %d RDMA ports", index, count);
     return CLIQ_OK;

@@ -200,7 +200,7 @@ static cliq_status when_done(cliq_request **handle, cliq_callback *callback, voi
     return CLIQ_OK;
 }
 
-cliq_status cliq_when_done(cliq_request **request, cliq_callback *callback, void *context) {
+cliq_status cliq_request_callback(cliq_request **request, cliq_callback *callback, void *context) {
     return CQ_RESULT(when_done(request, callback, context));
 }
 

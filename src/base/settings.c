@@ -12,8 +12,6 @@
 const struct cq_setting_rule cq_setting_rules[CQ_SETTING_COUNT] = {
     [CQ_SET_TIMEOUT] = {"CLIQ_TIMEOUT", "600s", .form = CQ_SPAN,
                         .help = "How long a collective or a send waits for its peers; 0 for no limit"},
-    [CQ_SET_SPIN] = {"CLIQ_SPIN", "1ms", .form = CQ_SPAN,
-                     .help = "How long a wait keeps its processor before it sleeps"},
     [CQ_SET_VERBOSE] = {"CLIQ_VERBOSE", "off", .form = CQ_SWITCH,
                         .help = "Print what each communicator chose, and why, to standard error"},
     [CQ_SET_TRACE] = {"CLIQ_TRACE", .form = CQ_TEXT,
@@ -35,6 +33,14 @@ const struct cq_setting_rule cq_setting_rules[CQ_SETTING_COUNT] = {
                            .help = "The traffic class"},
     [CQ_SET_RDMA_DEPTH] = {"CLIQ_RDMA_DEPTH", "256", .least = 8, .most = 16384, .form = CQ_NUMBER,
                            .help = "The work requests that a queue pair can have in flight"},
+    [CQ_SET_GPU_STAGING] =
+        {"CLIQ_GPU_STAGING", "auto", "auto,always,host", .form = CQ_CHOICE, .must_agree = true,
+         .help = "When device buffers are copied instead of being mapped by peers, and where to"},
+    [CQ_SET_MULTICAST] =
+        {"CLIQ_MULTICAST", "on", "off,on,reduce", .form = CQ_CHOICE, .must_agree = true,
+         .help = "Whether windows get NVLS multicast, and whether the switch may add, in its own order"},
+    [CQ_SET_SPIN] = {"CLIQ_SPIN", "1ms", .form = CQ_SPAN,
+                     .help = "How long a wait keeps its processor before it sleeps"},
     [CQ_SET_SIMD] = {"CLIQ_SIMD", "auto", "auto,portable,avx2,avx512,neon", .form = CQ_CHOICE,
                      .help = "The instructions that host reductions use; all give the same bits"},
     [CQ_SET_CHUNK] = {"CLIQ_CHUNK", .least = 4 * CQ_KIB, .most = 2 * CQ_MIB, .form = CQ_BYTES,
@@ -45,12 +51,6 @@ const struct cq_setting_rule cq_setting_rules[CQ_SETTING_COUNT] = {
                                      "number of ranks"},
     [CQ_SET_GPU_BLOCKS] = {"CLIQ_GPU_BLOCKS", .least = 1, .most = 512, .form = CQ_NUMBER, .must_agree = true,
                            .help = "The most blocks of a kernel; by default, from the GPU's architecture"},
-    [CQ_SET_GPU_STAGING] =
-        {"CLIQ_GPU_STAGING", "auto", "auto,always,host", .form = CQ_CHOICE, .must_agree = true,
-         .help = "When device buffers are copied instead of being mapped by peers, and where to"},
-    [CQ_SET_MULTICAST] =
-        {"CLIQ_MULTICAST", "on", "off,on,reduce", .form = CQ_CHOICE, .must_agree = true,
-         .help = "Whether windows get NVLS multicast, and whether the switch may add, in its own order"},
     [CQ_SET_RANK] = {"CLIQ_RANK", .most = INT32_MAX, .form = CQ_NUMBER,
                      .help = "Set by `cliq run`: this process's rank"},
     [CQ_SET_SIZE] = {"CLIQ_SIZE", .least = 1, .most = INT32_MAX, .form = CQ_NUMBER,

@@ -5,7 +5,6 @@
 
 enum cq_setting {
     CQ_SET_TIMEOUT,
-    CQ_SET_SPIN,
     CQ_SET_VERBOSE,
     CQ_SET_TRACE,
     CQ_SET_LINKS,
@@ -16,12 +15,15 @@ enum cq_setting {
     CQ_SET_RDMA_LEVEL,
     CQ_SET_RDMA_CLASS,
     CQ_SET_RDMA_DEPTH,
+    CQ_SET_GPU_STAGING,
+    CQ_SET_MULTICAST,
+    /* Tuning: these never change a result, and a later release may ignore them. */
+    CQ_SET_SPIN,
     CQ_SET_SIMD,
     CQ_SET_CHUNK,
     CQ_SET_GPU_ONE_SHOT,
     CQ_SET_GPU_BLOCKS,
-    CQ_SET_GPU_STAGING,
-    CQ_SET_MULTICAST,
+    /* From `cliq run` to its ranks. */
     CQ_SET_RANK,
     CQ_SET_SIZE,
     CQ_SET_JOB,

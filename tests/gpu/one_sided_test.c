@@ -67,9 +67,9 @@ static void exchange(const struct gpu_rank *g, enum target target, cliq_when whe
     OK(cliq_put_notice(window.win, source, 4, to, 2 * (size_t)BYTES, 77, when));
     OK(cliq_flush(window.win, to, when));
     OK(cliq_get(window.win, source + BYTES, BYTES, to, BYTES / 2, when));
-    OK(cliq_replace(window.win, to, 3 * (size_t)BYTES, 40, NULL, when));
+    OK(cliq_fetch_replace(window.win, to, 3 * (size_t)BYTES, 40, NULL, when));
     OK(cliq_fetch_add(window.win, to, 3 * (size_t)BYTES, 2, &before[0], when));
-    OK(cliq_replace(window.win, to, 3 * (size_t)BYTES, 0, &before[1], when));
+    OK(cliq_fetch_replace(window.win, to, 3 * (size_t)BYTES, 0, &before[1], when));
     for (int i = 0; i < 10; i++)
         OK(cliq_fetch_add(window.win, 0, 3 * (size_t)BYTES + 8, UINT64_C(1) << 32 | 1, NULL, when));
     OK(finish(g));

@@ -46,7 +46,7 @@ static int ports_under(const char *names, int turn) {
 }
 
 TEST(ports_are_listed_and_chosen) {
-    cliq_rdma_port port = {sizeof port};
+    cliq_rdma_port port;
     int index;
     OK(cliq_rdma_find("rxe1:1", &index));
     OK(cliq_rdma_describe(index, &port));
@@ -231,7 +231,7 @@ static void reach_a_stopped_rank(struct rank *self) {
         sleep_for(0.2);
         OK(cliq_put(win, &word, 8, 1, 0, CLIQ_NOW));
         OK(cliq_flush(win, 1, CLIQ_NOW));
-        OK(cliq_replace(win, 1, 0, 6, &word, CLIQ_NOW));
+        OK(cliq_fetch_replace(win, 1, 0, 6, &word, CLIQ_NOW));
         CHECK(word == 5);
         OK(cliq_get(win, &word, 8, 1, 0, CLIQ_NOW));
         CHECK(word == 6 && kill(target, SIGCONT) == 0);

@@ -175,7 +175,7 @@ static bool examine_rdma(void) {
         remedy("load the card's driver, and in a container pass /dev/infiniband in; see `ibv_devinfo`");
     }
     for (int index = 0; index < count; index++) {
-        cliq_rdma_port port = {sizeof port};
+        cliq_rdma_port port;
         if (cliq_rdma_describe(index, &port) != CLIQ_OK) {
             finding("RDMA", "%s", cq_error());
             continue;

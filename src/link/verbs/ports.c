@@ -54,7 +54,7 @@ static cliq_status add_ports(struct cq_port_list *list, struct ibv_context *cont
     if (cq_verbs.ibv_query_device(context, &limits) != 0)
         return CLIQ_OK;
     for (int number = 1; number <= limits.phys_port_cnt; number++) {
-        struct cq_port_facts port = {{sizeof port.shown, .port = number, .gid_index = -1}, context->device};
+        struct cq_port_facts port = {{.port = number, .gid_index = -1}, context->device};
         if (cq_verbs.ibv_query_port(context, (uint8_t)number, (void *)&port.attributes) != 0)
             continue;
         snprintf(port.shown.device, sizeof port.shown.device, "%s", context->device->name);
