@@ -9,6 +9,8 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import platform
+import re
 import statistics
 import subprocess
 import sys
@@ -18,7 +20,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import chart
 import peers
+from chart import size_text
 from targets import START_UP_MS, judge
 
 Report = dict[str, Any]
@@ -45,9 +49,11 @@ class Results:
     def __init__(self) -> None:
         self.tables: dict[tuple[str, str], dict[int, Row]] = defaultdict(lambda: defaultdict(Row))
         self.start_up_ms: list[float] = []
+        self.gpu: str | None = None
 
     def add(self, report: Report) -> None:
-        peer = " ".join((report["peer"] or "").replace("Version:", "").split())
+        self.gpu = report.get("gpu") or self.gpu
+        peer = " ".join((report["peer"] or "").replace("Version:", "").replace("'", "").split())
         for entry in report["rows"]:
             row = self.tables[entry["collective"], entry["scenario"]][entry["bytes"]]
             for name in ("median_us", "crossing_ns", "copy_gb_per_s", "share_of_copy"):
@@ -144,13 +150,6 @@ def measure(options: argparse.Namespace) -> Results:
     return results
 
 
-def size_text(size: int) -> str:
-    for shift, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
-        if size and size % (1 << shift) == 0:
-            return f"{size >> shift} {unit}"
-    return f"{size} B"
-
-
 def cells(collective: str, scenario: str, size: int, row: Row, ranks: int) -> dict[str, str]:
     time, share, least = row.figure("median_us"), row.figure("share_of_copy"), row.least_speedup()
     line = {"size": size_text(size), "cliq us": f"{time:.2f}"}
@@ -181,6 +180,34 @@ def print_results(results: Results, ranks: int) -> None:
         print(f"\nstart to first all-reduce: {start_up:.1f} ms (target {START_UP_MS})")
 
 
+def processor_name() -> str:
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return (
+        re.sub(r"\(R\)|\(TM\)| CPU| \d+-Core| Processor| @.*", "", found[1]) if found else platform.machine()
+    )
+
+
+def save(results: Results, ranks: int, folder: Path) -> None:
+    rows = [
+        {
+            "collective": collective,
+            "scenario": scenario,
+            "bytes": size,
+            "median_us": row.figure("median_us"),
+            "peers_us": {peer: statistics.median(times) for peer, times in row.peer_us.items()},
+            "least_speedup": row.least_speedup(),
+        }
+        for (collective, scenario), table in results.tables.items()
+        for size, row in table.items()
+    ]
+    run = {"ranks": ranks, "processor": processor_name(), "gpu": results.gpu, "rows": rows}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "bench.json").write_text(json.dumps(run, indent=1))
+    if panels := chart.find_panels([run]):
+        (folder / "chart.svg").write_text(chart.draw(panels), encoding="utf-8")
+        print(f"\nThe chart is {folder / 'chart.svg'}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=Path("build"))
@@ -191,8 +218,13 @@ def main() -> None:
     parser.add_argument("--sizes", help="as for `cliq bench`")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each contender gets in a pass")
     parser.add_argument("--passes", type=int, default=3, help="times that each program is started")
+    parser.add_argument(
+        "--output", type=Path, help="the folder for bench.json and chart.svg; by default the build"
+    )
     options = parser.parse_args()
-    print_results(measure(options), options.ranks)
+    results = measure(options)
+    print_results(results, options.ranks)
+    save(results, options.ranks, options.output or options.build)
 
 
 if __name__ == "__main__":
