@@ -113,12 +113,25 @@ static void take_card(struct desk *desk, int connection, const struct cq_desk_he
         complete(desk);
 }
 
+/* A rank of another version counts as one that brings an error, so that all ranks hear of it. */
+static struct cq_desk_hello read_hello(const void *bytes) {
+    struct cq_desk_hello hello;
+    memcpy(&hello, bytes, sizeof hello);
+    if (hello.password.version == CQ_PROTOCOL_VERSION)
+        return hello;
+    struct cq_desk_hello foreign = {hello.password, hello.rank, hello.size, CLIQ_ERR_MISMATCH, .visit = 1};
+    snprintf(foreign.message, sizeof foreign.message,
+             "it speaks protocol version %u, but the rendezvous version %u; give all ranks the same release "
+             "of cliq",
+             hello.password.version, CQ_PROTOCOL_VERSION);
+    return foreign;
+}
+
 static void admit(void *context, int connection, const void *bytes) {
     static const struct cq_desk_reply call_again = {CLIQ_PENDING};
     struct desk *desk = context;
     struct round *round = &desk->round;
-    struct cq_desk_hello hello;
-    memcpy(&hello, bytes, sizeof hello);
+    const struct cq_desk_hello hello = read_hello(bytes);
     struct cq_desk_reply refusal = {(int32_t)(round->size ? CLIQ_OK : begin_round(round, &hello))};
     if (refusal.status != CLIQ_OK) {
         snprintf(refusal.message, sizeof refusal.message, "%s", cq_error());
@@ -223,6 +236,7 @@ cliq_status cq_desk_open(const struct cq_id *id, bool stays, struct cq_venue *ve
     if (!desk)
         return cq_fail_memory("a rendezvous");
     desk->door = (struct cq_door){CQ_NO_FD, *id, true, sizeof(struct cq_desk_hello), admit, desk};
+    desk->door.lasting_bytes = offsetof(struct cq_desk_hello, status);
     desk->stays = stays;
     desk->host = cq_host_key();
     pthread_t thread;

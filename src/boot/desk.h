@@ -27,6 +27,7 @@ cliq_status cq_desk_visit(const struct cq_seat *seat, cliq_status own, uint16_t 
 
 /* ---- Between the two ---- */
 
+/* The fields up to `size` stay the same in every version, and so does the reply. */
 struct cq_desk_hello {
     struct cq_password password;
     int32_t rank, size;

@@ -121,7 +121,7 @@ cliq_status cq_desk_visit(const struct cq_seat *seat, cliq_status own, uint16_t 
         cq_endpoint_phrase((struct cq_endpoint){seat->venue.ip[0], seat->venue.first_port});
     return CQ_FAIL(CLIQ_ERR_TIMEOUT,
                    was_found ? "the first host, at %s, did not admit rank %d in time; all ranks need the "
-                               "same cliq and the same id or CLIQ_TOKEN"
+                               "same id or CLIQ_TOKEN"
                              : "the first host, at %s, did not answer rank %d in time; see its output, and "
                                "check routes, firewalls and CLIQ_INTERFACE",
                    where.text, seat->rank);

@@ -27,13 +27,14 @@ static bool hear(struct cq_door *door, size_t index) {
     caller->heard += got > 0 ? (size_t)got : 0;
     memcpy(&password, caller->hello, sizeof password);
     /* Nothing is judged before the whole token has come, which would let it be guessed byte by byte. */
-    if (got <= 0 ||
-        (caller->heard >= sizeof password &&
-         (!cq_tokens_equal(&password.token, &door->id.token) || password.version != CQ_PROTOCOL_VERSION))) {
+    const bool has_password = caller->heard >= sizeof password;
+    const size_t needed =
+        has_password && password.version != CQ_PROTOCOL_VERSION ? door->lasting_bytes : door->hello_bytes;
+    if (got <= 0 || (has_password && (!cq_tokens_equal(&password.token, &door->id.token) || !needed))) {
         drop(door, index);
         return false;
     }
-    if (caller->heard < door->hello_bytes)
+    if (caller->heard < needed)
         return true;
     door->admit(door->context, caller->connection, caller->hello);
     forget(door, index);

@@ -20,6 +20,8 @@ struct cq_door {
     /* Takes over the connection. */
     void (*admit)(void *context, int connection, const void *hello);
     void *context;
+    /* If not 0, a caller of another version is admitted too, with this much of its hello. */
+    size_t lasting_bytes;
 
     size_t callers;
     struct cq_caller {

@@ -12,13 +12,14 @@ struct invitation {
 
 struct packed_id {
     char magic[4];
-    uint32_t version;
+    uint32_t form;
     struct invitation invitation;
     uint32_t unused;
     uint64_t checksum; /* a damaged id would otherwise wait for ranks that never come */
 };
 _Static_assert(sizeof(struct packed_id) <= sizeof(cliq_id), "an id must fit its public form");
 
+enum { ID_FORM = 1 };
 static const char magic[4] = {'c', 'l', 'i', 'q'};
 static const char digits[] = "0123456789abcdef";
 
@@ -34,7 +35,7 @@ cliq_status cq_id_random(struct cq_id *id) {
 }
 
 void cq_id_pack(const struct cq_id *id, const struct cq_venue *venue, cliq_id *packed) {
-    struct packed_id form = {.version = CQ_PROTOCOL_VERSION, .invitation = {*id, *venue}};
+    struct packed_id form = {.form = ID_FORM, .invitation = {*id, *venue}};
     form.checksum = checksum_of(&form.invitation);
     memcpy(form.magic, magic, sizeof magic);
     memset(packed, 0, sizeof *packed);
@@ -44,11 +45,8 @@ void cq_id_pack(const struct cq_id *id, const struct cq_venue *venue, cliq_id *p
 cliq_status cq_id_unpack(const cliq_id *packed, struct cq_id *id, struct cq_venue *venue) {
     struct packed_id form;
     memcpy(&form, packed, sizeof form);
-    if (memcmp(form.magic, magic, sizeof magic) != 0)
+    if (memcmp(form.magic, magic, sizeof magic) != 0 || form.form != ID_FORM)
         return CQ_FAIL(CLIQ_ERR_ARGUMENT, "id does not come from cliq_id_create");
-    if (form.version != CQ_PROTOCOL_VERSION)
-        return CQ_FAIL(CLIQ_ERR_ARGUMENT, "id is of protocol version %u, but this library speaks version %u",
-                       form.version, CQ_PROTOCOL_VERSION);
     if (form.checksum != checksum_of(&form.invitation) ||
         form.invitation.venue.addresses > CQ_VENUE_ADDRESSES)
         return CQ_FAIL(CLIQ_ERR_ARGUMENT, "id is damaged; copy all of its %zu bytes", sizeof *packed);

@@ -3,8 +3,11 @@
 
 #include "boot/net.h"
 
-/* Changes with the layout of anything that ranks share. */
-#define CQ_PROTOCOL_VERSION 1U
+/* Ranks of different versions must get far enough to refuse each other. So these never change: an id and its
+ * text, the names of the hub's socket and of the desk, and the starts of the star's report and of the desk's
+ * hello and reply. */
+uint32_t cq_protocol_version(void);
+#define CQ_PROTOCOL_VERSION cq_protocol_version()
 
 struct cq_token {
     unsigned char bytes[16];

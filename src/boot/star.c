@@ -28,7 +28,7 @@ static _Thread_local struct {
     uint64_t failed_tries;
 } history;
 
-/* The only message, in both directions. The fields up to `message` stay the same in every version. */
+/* The only message, in both directions. The fields up to `rank` stay the same in every version. */
 struct report {
     struct cq_token token;
     uint32_t version;
@@ -84,7 +84,7 @@ static cliq_status receive_report(const struct cq_star *star, int link, struct r
     if (status != CLIQ_OK && bytes == 0) /* else only the descriptor is lost, which the next round can tell */
         return status;
     report->message[sizeof report->message - 1] = '\0';
-    if (bytes < offsetof(struct report, rank) || !cq_tokens_equal(&report->token, &star->seat->id.token) ||
+    if (bytes < offsetof(struct report, size) || !cq_tokens_equal(&report->token, &star->seat->id.token) ||
         (report->version == CQ_PROTOCOL_VERSION && bytes != sizeof *report))
         return CLIQ_ERR_PEER;
     return CLIQ_OK;
@@ -155,8 +155,10 @@ static void tell_of_failure(struct round *round) {
 static cliq_status check_newcomer(const struct round *round, const struct report *hello) {
     const struct cq_seat *seat = round->star->seat;
     if (hello->version != CQ_PROTOCOL_VERSION)
-        return CQ_FAIL(CLIQ_ERR_MISMATCH, "rank 0 speaks protocol version %u, but another rank version %u",
-                       CQ_PROTOCOL_VERSION, hello->version);
+        return CQ_FAIL(CLIQ_ERR_MISMATCH,
+                       "rank %d speaks protocol version %u, but rank 0 version %u; give all ranks the same "
+                       "release of cliq",
+                       hello->rank, hello->version, CQ_PROTOCOL_VERSION);
     if (hello->size != seat->size || hello->rank < 0 || hello->rank >= seat->size ||
         hello->rank >= CQ_MAX_RANKS)
         return CQ_FAIL(CLIQ_ERR_MISMATCH, "size is %d on rank 0 but %d on rank %d", seat->size, hello->size,

@@ -11,7 +11,7 @@ void fuzz_desk(struct input input) {
     int pairs[8][2];
     size_t count = 0;
     for (; input.left && count < CQ_COUNT_OF(pairs); count++) {
-        struct cq_desk_hello hello = {0};
+        struct cq_desk_hello hello = {.password.version = CQ_PROTOCOL_VERSION + (input.left % 16 == 0)};
         take(&input, &hello.rank,
              offsetof(struct cq_desk_hello, settings) - offsetof(struct cq_desk_hello, rank));
         take(&input, &hello.settings.value[CQ_SET_LINKS], 1);
