@@ -1,6 +1,6 @@
 file(GLOB sources CONFIGURE_DEPENDS base/*.c boot/*.c boot/launchers/*.c memory/*.c link/*.c coll/*.c api/*.c)
 add_library(cliq_objects OBJECT ${sources} reduce/types.c reduce/portable.c reduce/reduce.c device/gpu.c
-            device/driver.c device/progress.c device/reaper.c device/nvml.c device/nvshmem.c)
+            device/copier.c device/driver.c device/progress.c device/reaper.c device/nvml.c device/nvshmem.c)
 target_include_directories(cliq_objects PRIVATE . ${PROJECT_SOURCE_DIR}/include)
 target_compile_options(cliq_objects PRIVATE -fno-semantic-interposition -fno-plt -fno-math-errno)
 

@@ -3,6 +3,7 @@
 
 #include "api/request.h"
 #include "boot/trace.h"
+#include "device/copier.h"
 
 /* ---- Device memory off a stream goes through a copy on the host, so that it matches like any message ----
  */

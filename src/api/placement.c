@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "device/copier.h"
+
 enum { NEEDS_HOST = 1, HAS_DEVICE_DATA = 2 };
 
 static unsigned survey(const cliq_comm *comm, const struct cq_device_buffer *buffers) {

@@ -5,6 +5,8 @@
  * context from queueing the calls that would empty it. So such ranks wait here first. */
 enum { MOST_QUEUED_BY_A_THREAD = 256 };
 
+enum { BLOCKS_THAT_FILL_PCIE = 16 };
+
 cliq_status cq_streams_inspect(const struct cq_streams *streams, void *stream,
                                struct cq_stream_state *state) {
     CQ_TRY(streams->gpu->driver->inspect_stream(stream, streams->gpu->context, state));
@@ -110,16 +112,28 @@ cliq_status cq_queueing_hold(const struct cq_queueing *queueing, const struct cq
                : CLIQ_OK;
 }
 
+static char *as_kernels_see(const struct cq_gpu *gpu, const char *address) {
+    struct cq_pointer_facts facts;
+    gpu->driver->describe_pointer(address, &facts);
+    return facts.kind == CQ_PINNED_MEMORY ? facts.device_address : (char *)address;
+}
+
+/* By kernel. The driver's own copy would wait on the host if both ends are host memory; and behind a wait it
+ * holds one of the few queues of the copy engines, which a peer's copy may need. */
 cliq_status cq_queueing_copy(const struct cq_queueing *queueing, char *to, const char *from, size_t bytes) {
     const struct cq_streams *streams = queueing->streams;
     const struct cq_gpu *gpu = streams->gpu;
+    struct cq_launch copy = {.in = from, .out = to, .bytes = bytes};
+    unsigned blocks = cq_blocks_for(bytes, CQ_VECTOR_BYTES, streams->limits.lone_blocks);
     if (bytes == 0)
         return CLIQ_OK;
-    if (streams->plan == CQ_BY_RELAY)
-        return gpu->driver->copy(to, from, bytes, queueing->stream);
-    return gpu->driver->launch(
-        gpu->kernel[CQ_STAGE][CQ_MOVE], cq_blocks_for(bytes, CQ_VECTOR_BYTES, streams->limits.lone_blocks),
-        CQ_BLOCK_THREADS, queueing->stream, &(struct cq_launch){.in = from, .out = to, .bytes = bytes});
+    if (streams->plan == CQ_BY_RELAY) {
+        copy.in = as_kernels_see(gpu, from);
+        copy.out = as_kernels_see(gpu, to);
+        blocks = (unsigned)cq_min(blocks, BLOCKS_THAT_FILL_PCIE);
+    }
+    return gpu->driver->launch(gpu->kernel[CQ_STAGE][CQ_MOVE], blocks, CQ_BLOCK_THREADS, queueing->stream,
+                               &copy);
 }
 
 bool cq_streams_allow_release(void *context) {

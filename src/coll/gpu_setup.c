@@ -2,6 +2,7 @@
 #include "base/machine.h"
 #include "base/shared.h"
 #include "coll/gpu.h"
+#include "device/copier.h"
 
 /* How long a rank that frees its communicator lets its queued calls run before it withdraws from them. */
 #define DRAIN_GRACE (50 * CQ_MILLISECOND)

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "device/copier.h"
+
 cliq_status cq_check_still_open(const struct cq_one_sided *one_sided) {
     CQ_TRY(cq_fault_check(one_sided->group));
     return cq_is_gone(one_sided->group, one_sided->group->rank)

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/machine.h"
 #include "base/shared.h"
+#include "device/copier.h"
 #include "device/reaper.h"
 
 #define MOST_RETIRED_BYTES (4 * CQ_MIB)
@@ -40,24 +41,6 @@ cliq_status cq_gpu_enter(const struct cq_gpu *gpu, struct cq_visit *visit) {
 void cq_gpu_leave(const struct cq_visit *visit) {
     visit->driver->restore_capture(visit->capture_mode);
     visit->driver->pop_context();
-}
-
-cliq_status cq_gpu_copy(const struct cq_gpu *gpu, void *to, const void *from, size_t bytes) {
-    const struct cq_driver *driver = gpu->driver;
-    struct cq_visit visit;
-    void *stream = NULL;
-    if (bytes == 0)
-        return CLIQ_OK;
-    CQ_TRY(cq_gpu_enter(gpu, &visit));
-    cliq_status status = driver->create_stream(&stream);
-    if (status == CLIQ_OK)
-        status = driver->copy(to, from, bytes, stream);
-    if (status == CLIQ_OK)
-        status = driver->synchronize_stream(stream);
-    if (stream)
-        driver->destroy_stream(stream);
-    cq_gpu_leave(&visit);
-    return status;
 }
 
 static cliq_status find_kernels(struct cq_gpu *gpu, void *module) {
@@ -95,6 +78,7 @@ static cliq_status load(struct record *record) {
     CQ_TRY(cq_random_bytes(&gpu->context_id, sizeof gpu->context_id));
     CQ_TRY(gpu->driver->describe(&gpu->facts));
     CQ_TRY(gpu->driver->granularity(gpu->facts.ordinal, &gpu->granularity));
+    CQ_TRY(cq_copier_create(gpu->driver, &gpu->copier));
     CQ_TRY(gpu->driver->load_kernels(&record->module));
     return find_kernels(gpu, record->module);
 }
@@ -109,6 +93,7 @@ static void destroy(struct record *record) {
         driver->unpin(pinned->address);
         cq_shared_unmap(pinned->address, pinned->bytes);
     }
+    cq_copier_destroy(driver, record->gpu.copier);
     if (entered && record->module)
         driver->unload_kernels(record->module);
     if (entered)

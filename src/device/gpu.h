@@ -26,6 +26,7 @@ struct cq_gpu {
     uint64_t context_id; /* random: equal only for ranks in the same context of the same process */
     void *kernel[CQ_GPU_ALGORITHMS][CQ_GPU_VARIANTS]; /* NULL where there is none */
     struct cq_reaper *reaper;
+    struct cq_copier *copier;
 };
 
 /* `choice` is as in cliq_options. `*gpu` is NULL if that selects none. */
@@ -40,9 +41,6 @@ struct cq_visit {
 };
 cliq_status cq_gpu_enter(const struct cq_gpu *gpu, struct cq_visit *visit);
 void cq_gpu_leave(const struct cq_visit *visit);
-
-/* Copies between any two kinds of memory, apart from the program's streams, and returns when that is done. */
-cliq_status cq_gpu_copy(const struct cq_gpu *gpu, void *to, const void *from, size_t bytes);
 
 /* Maps shared host memory for the GPU. Unpinning waits for every kernel, and one of those may be waiting for
  * this thread. So it stays pinned, and mapped, until the context's last communicator and window are freed, or

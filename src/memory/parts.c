@@ -6,6 +6,7 @@
 #include <sys/uio.h>
 
 #include "boot/meet.h"
+#include "device/copier.h"
 #include "device/reaper.h"
 
 /* One for each rank, about its own part.
@@ -139,22 +140,12 @@ void cq_parts_destroy(struct cq_parts *parts) {
 
 static cliq_status copy_by_gpu(const struct cq_gpu *gpu, char *part, const struct cq_piece *pieces,
                                size_t count, bool writes) {
-    struct cq_visit visit;
-    void *stream = NULL;
-    CQ_TRY(cq_gpu_enter(gpu, &visit));
-    cliq_status status = gpu->driver->create_stream(&stream);
-    for (const struct cq_piece *piece = pieces; status == CLIQ_OK && piece < pieces + count; piece++) {
-        if (piece->bytes)
-            status = gpu->driver->copy(writes ? part + piece->offset : piece->data,
-                                       writes ? piece->data : part + piece->offset, piece->bytes, stream);
-    }
-    if (stream) {
-        const cliq_status finished = gpu->driver->synchronize_stream(stream);
-        status = status == CLIQ_OK ? finished : status;
-        gpu->driver->destroy_stream(stream);
-    }
-    cq_gpu_leave(&visit);
-    return status;
+    struct cq_copies copies;
+    CQ_TRY(cq_copies_begin(gpu, &copies));
+    for (const struct cq_piece *piece = pieces; piece < pieces + count; piece++)
+        cq_copies_add(&copies, writes ? part + piece->offset : piece->data,
+                      writes ? piece->data : part + piece->offset, piece->bytes);
+    return cq_copies_end(&copies);
 }
 
 static cliq_status copy_through_kernel(pid_t pid, char *part, const struct cq_piece *pieces, size_t count,

@@ -1,6 +1,7 @@
 #include "memory/signals.h"
 
 #include "boot/meet.h"
+#include "device/copier.h"
 
 static cliq_status fill_state(struct cq_signals *signals, const struct cq_reach *reach,
                               const struct cq_region *window) {

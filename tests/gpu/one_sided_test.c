@@ -162,6 +162,23 @@ static void put_and_meet(struct gpu_rank *g) {
     OK(cliq_barrier(g->comm, CLIQ_NOW));
 }
 
+/* Rank 1's thread waits inside the driver for the very put that the library has yet to copy to its GPU. */
+static void put_to_a_rank_that_waits_in_the_driver(struct gpu_rank *g) {
+    int32_t word = 0;
+    fill(g, g->memory, 5 + g->rank, COUNT);
+    OK(cliq_barrier(g->comm, CLIQ_NOW));
+    if (g->rank == 0) {
+        sleep_for(0.1);
+        OK(cliq_put_signal(g->win, g->memory, BYTES, 1, 0, 0, CLIQ_NOW));
+    } else {
+        OK(cliq_wait_signal(g->win, 0, 0, CLIQ_FOREVER, cliq_on(g->stream)));
+        CUDA(cudaMemcpyAsync(&word, g->memory, sizeof word, cudaMemcpyDefault, g->stream));
+        OK(finish(g));
+        CHECK(word == 5);
+    }
+    OK(cliq_barrier(g->comm, CLIQ_NOW));
+}
+
 static void free_the_window_early(struct gpu_rank *g) {
     cliq_win *win;
     OK(cliq_win_register(g->comm, g->memory + 64, 64, NULL, &win));
@@ -180,6 +197,10 @@ TEST(streams_and_graphs_keep_their_order) {
     RUN_GPU(2, replay_round_trips);
     RUN_GPU(2, wait_on_one_stream_and_put_on_another);
     RUN_GPU(2, put_and_meet);
+}
+
+TEST(a_put_lands_while_its_target_waits_in_the_driver) {
+    RUN_GPU(2, put_to_a_rank_that_waits_in_the_driver);
 }
 
 /* ---- Faults ---- */

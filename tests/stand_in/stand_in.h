@@ -12,8 +12,10 @@
  * host's touching device memory (noticed while its streams are idle). Fresh device memory and a block's
  * shared memory start as garbage.
  *
- * As on an H200: freeing, closing an IPC handle and unpinning wait for all of the context's work, and a
- * launch waits for room in its stream. Meanwhile that context's other threads can neither launch nor pin.
+ * As on an H200: freeing, closing an IPC handle and unpinning wait for all of the context's work, a
+ * launch waits for room in its stream, and a copy of pageable memory or within the host waits for its stream.
+ * Meanwhile that context's other threads can neither launch, pin nor make a stream. During the last two they
+ * can still copy pinned and device memory.
  *
  * Each process reads these variables when it first calls cuInit or the runtime:
  *   STAND_IN_DEVICES          1        up to 16; CUDA_VISIBLE_DEVICES picks among them, by number

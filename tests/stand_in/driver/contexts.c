@@ -77,8 +77,9 @@ void await_turn(CUcontext context) {
         await_change();
 }
 
-void obstruct(CUcontext context) {
+void obstruct(CUcontext context, bool lets_copies_pass) {
     await_turn(context);
+    context->lets_copies_pass = lets_copies_pass;
     context->obstruction = caller.activity;
 }
 

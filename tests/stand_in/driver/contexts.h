@@ -8,6 +8,7 @@ struct CUctx_st {
     unsigned retains;
     unsigned peers;          /* a bit for the number of each device whose plain memory it may reach */
     const char *obstruction; /* the call that is holding up the other threads */
+    bool lets_copies_pass;   /* those that need no pageable memory */
     unsigned resident_threads;
     CUstream default_stream;
 };
@@ -24,5 +25,5 @@ bool can_reach(int number, int other_number);
 /* Waits until no other thread obstructs the context. */
 void await_turn(CUcontext context);
 /* Waits for that too, then holds up other threads until clear_obstruction. */
-void obstruct(CUcontext context);
+void obstruct(CUcontext context, bool lets_copies_pass);
 void clear_obstruction(CUcontext context);

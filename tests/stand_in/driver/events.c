@@ -40,7 +40,7 @@ static CUresult record(CUevent event, CUstream stream, bool is_external) {
         return CUDA_SUCCESS;
     }
     REQUIRE(!is_external, "an external record needs a stream that is capturing");
-    prepare_stream(stream, false);
+    prepare_stream(stream, NULL);
     record_event(find_event(event), stream);
     return CUDA_SUCCESS;
 }
@@ -63,7 +63,7 @@ CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags) {
     TRY(check_capture(stream));
     if (find_event(event)->capture || stream->capture)
         return capture_wait(stream, event, is_external);
-    prepare_stream(stream, false);
+    prepare_stream(stream, NULL);
     append_wait(stream, find_event(event)->mark);
     return CUDA_SUCCESS;
 }

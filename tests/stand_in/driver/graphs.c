@@ -183,7 +183,7 @@ CUresult cuGraphLaunch(CUgraphExec executable, CUstream handle) {
     ENTER(PLAIN);
     CUstream stream = find_stream(handle);
     TRY(refuse_if_capturing(stream));
-    prepare_stream(stream, true);
+    prepare_stream(stream, &(struct task){0});
     checked(executable, EXECUTABLE, "executable graph");
     CUgraph graph = executable->graph;
     REQUIRE(stream->context == graph->context_of_lane[0], "the stand-in lacks launches in another context");

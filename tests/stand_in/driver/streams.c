@@ -63,10 +63,12 @@ static bool must_follow(CUstream stream, CUstream other) {
            other->is_blocking && (stream == default_stream || other == default_stream);
 }
 
-void prepare_stream(CUstream stream, bool needs_room) {
-    await_turn(stream->context);
-    if (needs_room && stream->launches >= settings.queue_depth) {
-        obstruct(stream->context);
+void prepare_stream(CUstream stream, const struct task *task) {
+    while (stream->context->obstruction &&
+           !(task && task->is_direct_copy && stream->context->lets_copies_pass))
+        await_change();
+    if (task && stream->launches >= settings.queue_depth) {
+        obstruct(stream->context, true);
         while (stream->launches >= settings.queue_depth)
             await_change();
         clear_obstruction(stream->context);
@@ -89,7 +91,7 @@ CUresult submit(CUstream stream, struct task task) {
         capture_task(stream, task);
     } else {
         task.takes_room = true;
-        prepare_stream(stream, true);
+        prepare_stream(stream, &task);
         append(stream, task);
     }
     return result;
@@ -164,7 +166,7 @@ void drain_stream(CUstream stream) {
 }
 
 void drain_obstructing(CUcontext context) {
-    obstruct(context);
+    obstruct(context, false);
     drain(context, NULL);
     clear_obstruction(context);
 }
@@ -181,7 +183,7 @@ CUresult cuStreamSynchronize(CUstream handle) {
     CUstream stream = find_stream(handle);
     TRY(refuse_if_capturing(stream));
     if (stream == stream->context->default_stream)
-        prepare_stream(stream, false);
+        prepare_stream(stream, NULL);
     drain_stream(stream);
     return caller.planned_error;
 }
@@ -197,6 +199,7 @@ CUresult cuStreamQuery(CUstream handle) {
 
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
     ENTER(IN_CONTEXT);
+    await_turn(current_context());
     *stream = open_stream(current_context(), !(flags & CU_STREAM_NON_BLOCKING));
     count(STAND_IN_STREAMS, 1);
     return CUDA_SUCCESS;

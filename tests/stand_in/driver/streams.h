@@ -23,7 +23,7 @@ struct task {
     struct task *next;
     CUcontext context;
     uint64_t serial;
-    bool takes_room, is_watched;
+    bool takes_room, is_watched, is_direct_copy;
 };
 
 struct CUstream_st {
@@ -44,8 +44,9 @@ extern CUstream all_streams;
 CUstream open_stream(CUcontext context, bool is_blocking);
 CUstream find_stream(CUstream handle);
 
-/* Waits until the stream takes work, and orders that with the default stream. */
-void prepare_stream(CUstream stream, bool needs_room);
+/* Waits until the stream takes work, and orders that with the default stream. `task` is NULL for work that
+ * needs no room. */
+void prepare_stream(CUstream stream, const struct task *task);
 void append(CUstream stream, struct task task);
 /* Does both, with a task that takes room; or adds it to the stream's capture. */
 CUresult submit(CUstream stream, struct task task);

@@ -25,6 +25,11 @@ static bool is_pageable(const void *address) {
     return !is_in_arena(address) && !find_range(address);
 }
 
+static bool is_on_host(const void *address) {
+    const struct range *range = find_range(address);
+    return range ? range->kind == HOST_ALLOCATED || range->kind == REGISTERED : !is_in_arena(address);
+}
+
 static void check_addresses(CUcontext context, const struct transfer *transfer) {
     if (!transfer->is_to_pageable)
         require_reach(context, transfer->to, transfer->bytes, true);
@@ -71,7 +76,9 @@ static CUresult submit_transfer(CUstream stream, const struct transfer *transfer
         memcpy(details->staged, transfer->from, staged_bytes);
         details->from = NULL;
     }
-    return submit(stream, (struct task){transfer_piece, .details = details, sizeof *details + staged_bytes});
+    return submit(stream, (struct task){transfer_piece, .details = details, sizeof *details + staged_bytes,
+                                        .is_direct_copy = !transfer->is_fill && !transfer->is_to_pageable &&
+                                                          !transfer->is_from_pageable});
 }
 
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream handle) {
@@ -81,12 +88,13 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream 
                                   is_pageable((void *)from)};
     REQUIRE(!bytes || (to && from), "an address is NULL");
     REQUIRE(to == from || (to - from >= bytes && from - to >= bytes), "source and destination overlap");
-    if (stream->capture || !(copy.is_to_pageable || copy.is_from_pageable))
+    const bool stays_on_host = is_on_host(copy.to) && is_on_host(copy.from);
+    if (stream->capture || !(copy.is_to_pageable || copy.is_from_pageable || stays_on_host))
         return submit_transfer(stream, &copy, 0);
-    if (!copy.is_to_pageable && bytes <= MOST_STAGED)
+    if (!copy.is_to_pageable && !stays_on_host && bytes <= MOST_STAGED)
         return submit_transfer(stream, &copy, bytes);
     TRY(submit_transfer(stream, &copy, 0));
-    obstruct(stream->context);
+    obstruct(stream->context, true);
     drain_stream(stream);
     clear_obstruction(stream->context);
     return CUDA_SUCCESS;
