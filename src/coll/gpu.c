@@ -10,6 +10,7 @@ struct job {
     enum cq_gpu_algorithm algorithm;
     char *address[2]; /* that the kernel uses: the buffers' own, or in staging memory */
     bool is_staged[2];
+    bool takes_turns;
     struct cq_uneven_launch argument; /* its pairs are filled in only for an uneven call */
 };
 
@@ -162,6 +163,22 @@ static cliq_status share_buffers(struct job *job) {
     return CLIQ_OK;
 }
 
+/* Staging would cost rank 0 more than taking turns saves, so it offers only what rank 1 can use in place. */
+static cliq_status choose_turns(struct job *job) {
+    struct cq_launch *launch = &job->argument.launch;
+    job->takes_turns = !is_uneven(job->call) && cq_turns_pay(&job->queueing);
+    for (int side = CQ_IN; job->takes_turns && launch->rank == 0 && side <= CQ_OUT; side++) {
+        cliq_status status = job->is_staged[side] ? CLIQ_PENDING : CLIQ_OK;
+        if (status == CLIQ_OK && job->buffer[side].bytes)
+            status = cq_exchange_declare(&job->queueing.streams->exchange, &job->buffer[side], cq_rank_bit(1),
+                                         &job->queueing.state, &launch->call.word[CQ_CALL_IN + side]);
+        if (status > CLIQ_PENDING)
+            return status;
+        job->takes_turns = status == CLIQ_OK;
+    }
+    return CLIQ_OK;
+}
+
 static cliq_status unstage_output(const struct job *job) {
     struct cq_extent run;
     for (int rank = 0; job->is_staged[CQ_OUT] &&
@@ -222,9 +239,11 @@ static unsigned blocks_of(const struct job *job) {
 static cliq_status launch_collective(struct job *job) {
     const struct cq_gpu *gpu = job->queueing.streams->gpu;
     void *kernel = gpu->kernel[job->algorithm][variant_of(job->call)];
-    if (job->algorithm == CQ_DELEGATED)
-        return cq_delegated_enqueue(&job->queueing, &job->argument, is_uneven(job->call), kernel,
-                                    blocks_of(job));
+    if (job->algorithm == CQ_DELEGATED) {
+        CQ_TRY(choose_turns(job));
+        return cq_delegated_enqueue(&job->queueing, &job->argument, is_uneven(job->call), job->takes_turns,
+                                    kernel, blocks_of(job));
+    }
     if (job->algorithm == CQ_TWO_SHOT)
         offer_multicast(job);
     return gpu->driver->launch(kernel, blocks_of(job), CQ_BLOCK_THREADS, job->queueing.stream,

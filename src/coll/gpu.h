@@ -45,6 +45,7 @@ struct cq_streams {
     struct cq_progress progress;
     void *latest_captured_call, *junction; /* events */
     uint64_t latest_stream, latest_captured_stream, latest_capture;
+    const void *latest_node; /* of the latest captured call */
     struct cq_graph_ties *ties;
     void *own_stream; /* for calls that block */
 
@@ -160,13 +161,20 @@ bool cq_messages_open_gates(const struct cq_streams *streams, uint64_t now);
 
 /* ---- gpu_delegated.c ---- */
 
-/* `uneven->pair` is read only if `is_uneven`. */
+/* `uneven->pair` is read only if `is_uneven`. If rank 0 `takes_turns`, its call must name its buffers. */
 cliq_status cq_delegated_enqueue(const struct cq_queueing *queueing, struct cq_uneven_launch *uneven,
-                                 bool is_uneven, void *kernel, unsigned blocks);
+                                 bool is_uneven, bool takes_turns, void *kernel, unsigned blocks);
 /* Raises a fault if this rank's stream waits in vain; returns the time until it is worth looking again. */
 uint64_t cq_delegated_watch(struct cq_streams *streams, uint64_t now);
 /* As cq_messages_open_gates. */
 bool cq_delegated_open_gates(const struct cq_streams *streams, uint64_t now);
+
+/* ---- gpu_turns.c ---- */
+
+/* Whether this rank should take turns in the even call that it is about to queue. */
+bool cq_turns_pay(const struct cq_queueing *queueing);
+/* After each captured call. */
+cliq_status cq_turns_note_capture(const struct cq_queueing *queueing);
 
 /* ---- gpu_relay.c ---- */
 

@@ -6,7 +6,7 @@
  *   rank 0:        fills its own gate; waits until all others are full; runs the kernel
  * The kernel voids the tickets, and empties the gates. Invariant: a gate is full exactly while its rank's
  * stream is in a call, and a ticket is valid for one kernel only. No word counts calls, so graphs can be
- * replayed.
+ * replayed. Two ranks may also take turns at the work: see gpu_turns.c.
  *
  * Ranks in a blocking call can meet on the host, so they queue each wait only once it is over. Their streams
  * are the library's own, and one that waited might hold up another that shares its hardware queue. */
@@ -15,9 +15,11 @@
 /* The gates are emptied one by one. For this long, a full gate beside an empty one may mean just that. */
 #define RELEASE_TIME CQ_SECOND
 
+#define HAS_ARRIVED (CQ_FULL | CQ_GATE_DONE)
+
 /* The call in a full gate serves only to name it in an error. It has room for a root, but not for a width. */
 enum {
-    WHAT_SHIFT = 1,
+    WHAT_SHIFT = 8,
     WHAT_BITS = CQ_ROOT_SHIFT + 6,
     COUNT_SHIFT = WHAT_SHIFT + WHAT_BITS,
     COUNT_BITS = 62 - COUNT_SHIFT
@@ -63,17 +65,23 @@ static cliq_status hand_over_pairs(const struct cq_queueing *queueing,
     return CLIQ_OK;
 }
 
+/* The word that makes it valid goes last. Returns the number of operations. */
+static size_t write_ticket(const struct cq_streams *streams, int reader, struct cq_ticket ticket,
+                           struct cq_stream_op *ops) {
+    uint64_t *words =
+        ((struct cq_control *)cq_region_part(&streams->control, reader))->ticket[streams->launch.rank].word;
+    const int length = cq_ticket_length(ticket.word[0]);
+    for (int i = length - 1; i >= 0; i--)
+        *ops++ = (struct cq_stream_op){CQ_WRITE, &words[i], ticket.word[i]};
+    return (size_t)length;
+}
+
 static cliq_status hand_over(const struct cq_queueing *queueing, const struct cq_launch *launch) {
     const struct cq_streams *streams = queueing->streams;
-    const struct cq_ticket ticket = cq_ticket_pack(launch->call, streams->anchor);
-    uint64_t *words = ((struct cq_control *)cq_region_part(&streams->control, 0))->ticket[launch->rank].word;
     uint64_t *own_gate = &launch->board->member[launch->rank].gate;
-
     struct cq_stream_op ops[CQ_TICKET_WORDS + 2];
-    size_t count = 0;
-    for (int i = 0; i < cq_ticket_length(ticket.word[0]); i++)
-        ops[count++] = (struct cq_stream_op){CQ_WRITE, &words[i], ticket.word[i]};
-    ops[count++] = (struct cq_stream_op){CQ_WRITE, own_gate, full_gate(&launch->call)};
+    size_t count = write_ticket(streams, 0, cq_ticket_pack(launch->call, streams->anchor), ops);
+    ops[count++] = (struct cq_stream_op){CQ_WRITE, own_gate, launch->gate};
     ops[count++] = (struct cq_stream_op){CQ_AWAIT_TOP_CLEAR, own_gate, 0};
     if (!streams->is_for_blocking_calls)
         return streams->gpu->driver->stream_ops(queueing->stream, ops, count);
@@ -88,23 +96,32 @@ static cliq_status hand_over(const struct cq_queueing *queueing, const struct cq
 }
 
 cliq_status cq_delegated_enqueue(const struct cq_queueing *queueing, struct cq_uneven_launch *uneven,
-                                 bool is_uneven, void *kernel, unsigned blocks) {
+                                 bool is_uneven, bool takes_turns, void *kernel, unsigned blocks) {
     const struct cq_driver *driver = queueing->streams->gpu->driver;
     struct cq_launch *launch = &uneven->launch;
+    launch->gate = full_gate(&launch->call) | (takes_turns && launch->rank == 0 ? CQ_GATE_OFFERED : 0);
+    if (launch->rank != 0 && takes_turns) {
+        CQ_TRY(driver->launch(kernel, blocks, CQ_BLOCK_THREADS, queueing->stream, uneven));
+        return driver->stream_ops(
+            queueing->stream, &(struct cq_stream_op){CQ_AWAIT_TOP_CLEAR, &launch->board->member[1].gate}, 1);
+    }
     if (launch->rank != 0 && is_uneven)
         CQ_TRY(hand_over_pairs(queueing, uneven));
     if (launch->rank != 0)
         return hand_over(queueing, launch);
 
     struct cq_stream_op ops[CQ_MOST_STREAM_OPS];
-    ops[0] = (struct cq_stream_op){CQ_WRITE, &launch->board->member[0].gate, full_gate(&launch->call)};
+    size_t count = 0;
+    ops[count++] = (struct cq_stream_op){CQ_WRITE, &launch->board->member[0].gate, launch->gate};
+    if (takes_turns)
+        count += write_ticket(queueing->streams, 1, cq_wide_ticket(launch->call), ops + count);
     for (int rank = 1; rank < launch->size; rank++)
-        ops[rank] =
-            (struct cq_stream_op){CQ_AWAIT_ANY_BIT, &launch->board->member[rank].gate, CQ_FULL | CQ_FAULTED};
+        ops[count++] = (struct cq_stream_op){CQ_AWAIT_ANY_BIT, &launch->board->member[rank].gate,
+                                             HAS_ARRIVED | CQ_FAULTED};
     const bool meets = queueing->streams->is_for_blocking_calls;
     if (meets)
         CQ_TRY(cq_meet(queueing->streams->group));
-    CQ_TRY(driver->stream_ops(queueing->stream, ops, (size_t)launch->size));
+    CQ_TRY(driver->stream_ops(queueing->stream, ops, count));
     CQ_TRY(driver->launch(kernel, blocks, CQ_BLOCK_THREADS, queueing->stream, uneven));
     return meets ? drain_and_meet(queueing) : CLIQ_OK;
 }
@@ -112,14 +129,16 @@ cliq_status cq_delegated_enqueue(const struct cq_queueing *queueing, struct cq_u
 static cq_ranks find_missing(const struct cq_streams *streams) {
     cq_ranks missing = 0;
     for (int rank = 0; rank < streams->group->size; rank++)
-        missing |= atomic_load(gate(streams, rank)) & CQ_FULL ? 0 : cq_rank_bit(rank);
+        missing |= atomic_load(gate(streams, rank)) & HAS_ARRIVED ? 0 : cq_rank_bit(rank);
     return missing;
 }
 
 bool cq_delegated_open_gates(const struct cq_streams *streams, uint64_t now) {
     const struct cq_group *group = streams->group;
-    /* A kernel that begins from now on sees the fault, and none has begun unless all gates are full. */
-    if (!find_missing(streams) && !cq_has_crashed(group, 0) && now - streams->faulted_since < CQ_KERNEL_GRACE)
+    /* A kernel that begins from now on sees the fault. None has begun without full gates, or an offer. */
+    const bool may_be_running = (!find_missing(streams) && !cq_has_crashed(group, 0)) ||
+                                (*gate(streams, 0) & CQ_GATE_OFFERED && !cq_has_crashed(group, 1));
+    if (may_be_running && now - streams->faulted_since < CQ_KERNEL_GRACE)
         return true;
     bool was_holding = false;
     for (int rank = 1; rank < group->size; rank++) {

@@ -82,6 +82,7 @@ static cliq_status mark_call(const struct cq_queueing *queueing) {
     streams->latest_captured_stream = state->id;
     if (graphs_keep_order(streams))
         CQ_TRY(driver->record_event(streams->progress.latest, queueing->stream, true));
+    CQ_TRY(cq_turns_note_capture(queueing));
     return driver->record_event(streams->latest_captured_call, queueing->stream, false);
 }
 

@@ -117,6 +117,8 @@ cliq_status cq_streams_create(struct cq_streams *streams, const struct cq_reach 
     streams->launch.mappings = streams->exchange.own_row;
     streams->launch.timeout = group->seat.timeout;
     streams->launch.is_on_one_gpu = reach->on_gpu == cq_all_ranks(group->size);
+    streams->launch.may_take_turns = streams->plan == CQ_BY_DELEGATION && group->size == 2 &&
+                                     streams->launch.is_on_one_gpu && !options.is_for_blocking_calls;
     cq_reaper_add_queuer(streams->gpu->reaper, &streams->queuer);
     cq_keeper_assign(group, &streams->watchdog);
     cq_streams_log_plan(streams);

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/error.h"
 #include "base/shared.h"
@@ -18,7 +19,7 @@ struct cq_copier {
 
 cliq_status cq_copier_create(const struct cq_driver *driver, struct cq_copier **result) {
     struct cq_copier *copier = *result = malloc(sizeof *copier);
-    int fd = CQ_NO_FD;
+    int fd;
     if (!copier)
         return cq_fail_memory("a GPU's record");
     *copier = (struct cq_copier){PTHREAD_MUTEX_INITIALIZER};
@@ -27,7 +28,7 @@ cliq_status cq_copier_create(const struct cq_driver *driver, struct cq_copier **
     cliq_status status = cq_shared_commit(fd, 0, PINNED_BYTES);
     if (status == CLIQ_OK)
         status = cq_shared_map(fd, PINNED_BYTES, &copier->memory);
-    cq_close(&fd);
+    close(fd);
     if (status == CLIQ_OK)
         status = driver->pin(copier->memory, PINNED_BYTES, &(void *){NULL});
     copier->is_pinned = status == CLIQ_OK;

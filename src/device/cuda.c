@@ -366,6 +366,19 @@ static cliq_status synchronize_stream(void *stream) {
     return CALL(cuStreamSynchronize, stream);
 }
 
+/* A call of its own, since the driver refuses it where edges carry data. */
+static const void *latest_node(void *stream) {
+    CUstreamCaptureStatus capturing;
+    const CUgraphNode *nodes = NULL;
+    size_t count = 0;
+#if CUDA_VERSION >= 13000
+    const CUresult result = cuda.cuStreamGetCaptureInfo(stream, &capturing, NULL, NULL, &nodes, NULL, &count);
+#else
+    const CUresult result = cuda.cuStreamGetCaptureInfo(stream, &capturing, NULL, NULL, &nodes, &count);
+#endif
+    return result == CUDA_SUCCESS && count ? nodes[count - 1] : NULL;
+}
+
 static cliq_status inspect_stream(void *stream, void *context, struct cq_stream_state *state) {
     CUcontext owner;
     CUstreamCaptureStatus capturing;
@@ -386,7 +399,8 @@ static cliq_status inspect_stream(void *stream, void *context, struct cq_stream_
     *state = (struct cq_stream_state){.is_shared = !stream || stream == CU_STREAM_LEGACY};
     if (capturing == CU_STREAM_CAPTURE_STATUS_ACTIVE) {
         /* Asking for the id would end the capture; during one, the handle serves as well. */
-        *state = (struct cq_stream_state){.id = (uintptr_t)stream, .graph = graph, .capture = capture};
+        *state = (struct cq_stream_state){
+            .id = (uintptr_t)stream, .graph = graph, .capture = capture, .latest_node = latest_node(stream)};
         return CLIQ_OK;
     }
     unsigned long long id;

@@ -53,10 +53,11 @@ struct cq_stream_op {
 enum { CQ_MOST_STREAM_OPS = CQ_MAX_RANKS + 4 };
 
 struct cq_stream_state {
-    uint64_t id;      /* never reused, unlike the handle */
-    bool is_shared;   /* the default stream that all of a context's threads have in common */
-    void *graph;      /* NULL unless the stream is capturing */
-    uint64_t capture; /* identifies that capture */
+    uint64_t id;             /* never reused, unlike the handle */
+    bool is_shared;          /* the default stream that all of a context's threads have in common */
+    void *graph;             /* NULL unless the stream is capturing */
+    uint64_t capture;        /* identifies that capture */
+    const void *latest_node; /* one that the next will follow; NULL if there is none, or it is unknown */
 };
 
 /* Names an allocation or a multicast object to any process of an NVLink domain, on whatever host. */

@@ -1,12 +1,14 @@
-/* Rank 0's kernel does a collective for all ranks, whose streams have already met: see coll/gpu_delegated.c.
+/* One rank's kernel does a collective for all ranks, whose streams have already met: see
+ * coll/gpu_delegated.c.
  *
  * After a fault the peers' streams move on, and leave tickets that name buffers which are in other use. So
  * no block begins until the first has seen, in host memory, that there is no fault, and has set `may_begin`.
- * Each block fences its writes and counts itself. The last clears `may_begin`, voids the tickets, fences, and
- * empties the gates. */
+ * Blocks count themselves twice. The last to have begun voids the tickets; each then fences its writes, and
+ * the last to finish opens the gates. So only one fence stands between the work and the peers' release. */
 #pragma once
 
 #include "device/kernels/ranges.cuh"
+#include "device/kernels/turns.cuh"
 
 CQ_DEVICE void await_permission(const cq_launch &launch, Notes &notes, bool has_stopped) {
     if (has_stopped)
@@ -23,9 +25,11 @@ CQ_DEVICE bool take_tickets(const cq_launch &launch, Notes &notes) {
     const bool asks_permission = threadIdx.x == CQ_BLOCK_THREADS - 1;
     /* All loads start before the first barrier, so that their latencies overlap. */
     uint32_t trouble = 0;
+    uint32_t is_done = 0;
     cq_ticket ticket = {};
     if (rank < launch.size) {
         trouble = peek(&control->trouble);
+        is_done = peek(&control->is_done);
 #pragma unroll
         for (int i = 0; i < CQ_TICKET_WORDS; i += 2)
             load_pair(&control->ticket[rank % CLIQ_MAX_HOST_RANKS].word[i], ticket.word[i],
@@ -33,41 +37,65 @@ CQ_DEVICE bool take_tickets(const cq_launch &launch, Notes &notes) {
     } else if (asks_permission) {
         trouble = peek(blockIdx.x == 0 ? &launch.board->stop : &control->trouble);
     }
-    if (rank == 0)
+    if (rank == 0) {
         clear_notes(notes);
+        notes.is_done = is_done;
+    }
     __syncthreads();
 
-    if (rank < launch.size) {
+    if (rank < launch.size && !is_done) {
+        const bool is_own = rank == launch.rank;
         notes.call[rank] =
-            rank == 0 ? launch.call : cq_ticket_unpack(ticket, reinterpret_cast<uintptr_t>(launch.board));
-        if (trouble || (rank != 0 && !(ticket.word[0] & CQ_FULL)))
+            is_own ? launch.call : cq_ticket_unpack(ticket, reinterpret_cast<uintptr_t>(launch.board));
+        if (trouble || (!is_own && !(ticket.word[0] & CQ_FULL)))
             give_up(launch, notes, trouble ? CQ_STOPPED : CQ_CALLS_OVERLAP, rank);
         else
             accept_call(launch, notes, rank);
     } else if (asks_permission) {
         await_permission(launch, notes, trouble);
+    } else if (threadIdx.x == CQ_BLOCK_THREADS / 2 && blockIdx.x == 0 && launch.may_take_turns &&
+               launch.rank == 0 && !notes.is_done) {
+        judge_gap(launch);
     }
     return all_is_well(launch, notes);
 }
 
-CQ_DEVICE void conclude(const cq_launch &launch) {
+CQ_DEVICE bool is_last_to_begin(const cq_launch &launch) {
+    return threadIdx.x == 0 && is_last_block(&launch.control->blocks_begun);
+}
+
+CQ_DEVICE void void_tickets(const cq_launch &launch, const Notes &notes) {
+    cq_control *control = launch.control;
+    control->is_done = control->may_begin = control->verdict = 0;
+    if (notes.is_done) /* rank 1's ticket may be for its next call */
+        return;
+    for (int rank = 0; rank < launch.size; rank++)
+        control->ticket[rank].word[0] = 0;
+    if (launch.rank != 0)
+        control->of[0]->is_done = 1;
+    else if (launch.gate & CQ_GATE_OFFERED)
+        control->of[1]->ticket[0].word[0] = 0;
+}
+
+CQ_DEVICE void conclude(const cq_launch &launch, const Notes &notes, bool was_last_to_begin) {
     __syncthreads();
     if (threadIdx.x != 0)
         return;
-    if (gridDim.x > 1) {
-        __threadfence();
-        if (atomicInc(&launch.control->blocks_counted, gridDim.x - 1) != gridDim.x - 1)
-            return;
-    }
-    launch.control->may_begin = 0;
-    for (int rank = 1; rank < launch.size; rank++)
-        launch.control->ticket[rank].word[0] = 0;
-    if (launch.is_on_one_gpu) /* whatever the peers do next goes through this GPU's own L2 */
-        __threadfence();
-    else
+    if (was_last_to_begin)
+        void_tickets(launch, notes);
+    __threadfence();
+    if (!is_last_block(&launch.control->blocks_finished))
+        return;
+    if (!launch.is_on_one_gpu) /* else whatever the peers do next goes through this GPU's own L2 */
         __threadfence_system();
-    for (int rank = 0; rank < launch.size; rank++)
-        poke<uint64_t>(&launch.board->member[rank].gate, 0);
+    if (launch.rank != 0)
+        poke<uint64_t>(&launch.board->member[1].gate, CQ_GATE_DONE);
+    else if (notes.is_done)
+        acknowledge(launch);
+    else
+        for (int rank = 0; rank < launch.size; rank++)
+            poke<uint64_t>(&launch.board->member[rank].gate, 0);
+    launch.control->ended_at = notes.is_done ? 0 : nanoseconds();
 }
 
 template <typename Arithmetic>
@@ -99,13 +127,16 @@ CQ_DEVICE void move_for_all(const cq_launch &launch, const Notes &notes) {
 
 template <typename Arithmetic>
 CQ_DEVICE void delegated(const cq_launch &launch, Notes &notes) {
-    if (!take_tickets(launch, notes))
+    if ((launch.rank != 0 && !finds_offer(launch, notes)) || !take_tickets(launch, notes))
         return;
-    if constexpr (Arithmetic::REDUCES)
-        reduce_for_all<Arithmetic>(launch, notes);
-    else
-        move_for_all(launch, notes);
-    conclude(launch);
+    const bool was_last_to_begin = is_last_to_begin(launch);
+    if (!notes.is_done) {
+        if constexpr (Arithmetic::REDUCES)
+            reduce_for_all<Arithmetic>(launch, notes);
+        else
+            move_for_all(launch, notes);
+    }
+    conclude(launch, notes, was_last_to_begin);
 }
 
 CQ_DEVICE cq_pair pair_of(const cq_uneven_launch &uneven, int rank, int peer) {
@@ -140,5 +171,5 @@ CQ_DEVICE void delegated_uneven(const cq_uneven_launch &uneven, Notes &notes) {
         if (from != to)
             copy_range(team, from, ToBuffer{to}, given.in_bytes);
     });
-    conclude(launch);
+    conclude(launch, notes, is_last_to_begin(launch));
 }

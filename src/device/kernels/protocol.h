@@ -132,10 +132,14 @@ struct cq_stream_member {
 
 struct cq_stream_board {
     uint32_t stop;
-    uint32_t padding[15];
+    uint32_t padding[14];
+    uint32_t ranks_compute; /* between their calls; see coll/gpu_turns.c */
     uint8_t gone[CLIQ_MAX_HOST_RANKS];
     struct cq_stream_member member[CLIQ_MAX_HOST_RANKS];
 };
+
+/* The low byte of a delegated call's gate; bit 0 is the watchdog's. See coll/gpu_delegated.c. */
+enum { CQ_GATE_OFFERED = 2, CQ_GATE_DONE = 4 };
 
 /* A full send gate names a run of the sender's parcels. */
 enum { CQ_PARCEL_BITS = 16, CQ_PARCEL_COUNT_SHIFT = 1, CQ_FIRST_PARCEL_SHIFT = 17 };
@@ -179,18 +183,25 @@ CQ_BOTH_SIDES uint64_t cq_location_unpack(uint64_t word, uint64_t anchor) {
     return cq_bits(word, 0, 44) + (word & CQ_NEAR_ANCHOR ? cq_anchor_origin(anchor) : 0);
 }
 
+CQ_BOTH_SIDES struct cq_ticket cq_wide_ticket(struct cq_device_call call) {
+    const uint64_t *word = call.word;
+    const uint64_t factor = word[CQ_CALL_LOW] | word[CQ_CALL_HIGH] << 32;
+    const struct cq_ticket wide = {
+        {word[CQ_CALL_WHAT] | (factor ? CQ_TICKET_HAS_FACTOR : 0) | CQ_TICKET_IS_WIDE | CQ_FULL,
+         word[CQ_CALL_COUNT], word[CQ_CALL_IN], word[CQ_CALL_OUT], factor}};
+    return wide;
+}
+
 CQ_BOTH_SIDES struct cq_ticket cq_ticket_pack(struct cq_device_call call, uint64_t anchor) {
     const uint64_t *word = call.word;
     const uint64_t count = word[CQ_CALL_COUNT];
-    const uint64_t factor = word[CQ_CALL_LOW] | word[CQ_CALL_HIGH] << 32;
+    const bool has_factor = word[CQ_CALL_LOW] | word[CQ_CALL_HIGH];
     const uint64_t in = cq_location_pack(word[CQ_CALL_IN], anchor);
     const uint64_t out = cq_location_pack(word[CQ_CALL_OUT], anchor);
     const struct cq_ticket narrow = {
         {in | count >> 19 << 45 | word[CQ_CALL_WHAT] << 48 | CQ_FULL, out | count << 45}};
-    const struct cq_ticket wide = {
-        {word[CQ_CALL_WHAT] | (factor ? CQ_TICKET_HAS_FACTOR : 0) | CQ_TICKET_IS_WIDE | CQ_FULL, count,
-         word[CQ_CALL_IN], word[CQ_CALL_OUT], factor}};
-    return (in | out) >> 45 || count >> 22 || word[CQ_CALL_WHAT] >> 14 || factor ? wide : narrow;
+    return (in | out) >> 45 || count >> 22 || word[CQ_CALL_WHAT] >> 14 || has_factor ? cq_wide_ticket(call)
+                                                                                     : narrow;
 }
 
 CQ_BOTH_SIDES struct cq_device_call cq_ticket_unpack(struct cq_ticket ticket, uint64_t anchor) {
@@ -227,10 +238,12 @@ struct cq_inbox {
 
 /* Followed by the arrays that cq_control_layout places. */
 struct cq_control {
-    uint32_t trouble;        /* once set, this rank's kernels do nothing */
-    uint32_t may_begin;      /* see delegated.cuh */
-    uint32_t blocks_counted; /* likewise */
-    uint32_t padding[29];
+    uint32_t trouble; /* once set, this rank's kernels do nothing */
+    /* See delegated.cuh and turns.cuh. */
+    uint32_t is_done, may_begin, verdict, blocks_begun, blocks_finished;
+    uint32_t long_gaps;
+    uint64_t ended_at;
+    uint32_t padding[22];
     struct cq_ticket ticket[CLIQ_MAX_HOST_RANKS];
     struct cq_control *of[CLIQ_MAX_HOST_RANKS]; /* each rank's, as this rank maps it */
     uint32_t rounds[CQ_MOST_BLOCKS]; /* twice the calls that each block has finished; odd during one */
@@ -260,7 +273,8 @@ struct cq_launch {
     const char *multicast_in;
     char *multicast_out;
     int32_t type;
-    uint32_t op; /* 0 to move data unchanged */
+    uint32_t op;   /* 0 to move data unchanged */
+    uint64_t gate; /* the rank's, while it is in a delegated call */
 
     /* The same for all of a communicator's calls. */
     int32_t rank, size;
@@ -269,7 +283,7 @@ struct cq_launch {
     const uint64_t *mappings; /* in host memory, [rank][CQ_SEGMENTS] */
     uint64_t timeout;         /* nanoseconds */
     struct cq_control_layout layout;
-    bool is_on_one_gpu;
+    bool is_on_one_gpu, may_take_turns;
 };
 
 struct cq_uneven_launch {

@@ -195,8 +195,17 @@ CUresult cuStreamGetCaptureInfo(CUstream handle, CUstreamCaptureStatus *status, 
 #endif
                                 size_t *dependency_count) {
     ENTER(PLAIN);
-    const struct capture *capture = find_stream(handle)->capture;
-    REQUIRE(!dependencies && !dependency_count, "the stand-in lacks a capture's dependencies");
+    static _Thread_local CUgraphNode latest; /* only a name */
+    CUstream stream = find_stream(handle);
+    const struct capture *capture = stream->capture;
+    if (capture && dependencies && dependency_count) {
+        uintptr_t work = 0;
+        for (int lane = 0; lane < MOST_LANES; lane++)
+            work += capture->follows[stream->lane][lane];
+        latest = (CUgraphNode)work;
+        *dependencies = &latest;
+        *dependency_count = work > 0;
+    }
     *status = status_of(capture);
     if (capture && id)
         *id = capture->id;
