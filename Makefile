@@ -10,10 +10,12 @@ JOBS ?= $(shell nproc)
 # Further MPI installations for `make bench`, as prefixes, and options for bench/compare.py.
 MPI ?=
 BENCH_OPTIONS ?=
+# Options for bench/report.py.
+REPORT_OPTIONS ?=
 PREFIX ?= /usr/local
 
 MAKEFLAGS += --no-print-directory
-.PHONY: all run suites test test-gpu bench lint install deb clean
+.PHONY: all run suites test test-gpu bench report lint abi-baseline install deb clean
 
 all:
 	@scripts/need $(firstword $(CC)):gcc /usr/include/stdio.h:libc6-dev cmake:cmake
@@ -42,6 +44,16 @@ test-gpu: suites
 bench: all
 	@scripts/need python3:python3
 	@python3 bench/compare.py --build $(BUILD) $(addprefix --mpi ,$(MPI)) $(BENCH_OPTIONS)
+
+report:
+	@scripts/need python3:python3
+	@scripts/need --optional /usr/include/infiniband/verbs.h:libibverbs-dev g++:g++
+	@$(MAKE) suites
+	@scripts/need-torchrun $(BUILD)
+	@python3 -B bench/report.py --build $(BUILD) $(addprefix --mpi ,$(MPI)) $(REPORT_OPTIONS)
+
+abi-baseline: all
+	@scripts/check-abi --renew $(BUILD)
 
 lint: suites
 	@scripts/lint $(BUILD)

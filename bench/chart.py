@@ -28,7 +28,14 @@ WIDTH, LEFT, RIGHT, TOP, BOTTOM, LEGEND_STEP = 300, 54, 24, 58, 258, 17
 # The picture brings its own ground, so it reads the same on light and dark pages.
 GROUND, INK, FAINT, GRID, CLIQ = "#ffffff", "#1f2328", "#59636e", "#d8dee4", "#0060c0"
 # Dashes tell the peers apart without colour too.
-PEER_STYLES = [("#c4500a", "7 3"), ("#00805c", "2 3"), ("#a0409a", "9 3 2 3"), ("#6e6e6e", "4 4")]
+PEER_STYLES = [
+    ("#c4500a", "7 3"),
+    ("#00805c", "2 3"),
+    ("#a0409a", "9 3 2 3"),
+    ("#6e6e6e", "4 4"),
+    ("#b8860b", "12 3"),
+    ("#d1245f", "5 2 1 2"),
+]
 
 
 @dataclass
@@ -115,7 +122,7 @@ def draw_panel(panel: Panel, styles: dict[str, tuple[str, str]]) -> Iterator[str
     labelled = -math.inf
     for size, time in panel.cliq.items():
         x = x_of(size)
-        if x - labelled < 26:
+        if x - labelled < 23:
             continue
         labelled = x
         for y, word in zip((BOTTOM + 13, BOTTOM + 25), size_text(size).split()):
