@@ -14,7 +14,7 @@ if(TARGET bench-cuda)
 endif()
 install(FILES docs/cliq.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
 install(FILES README.md LICENSE DESTINATION share/doc/cliq)
-install(DIRECTORY docs DESTINATION share/doc/cliq FILES_MATCHING PATTERN *.md)
+install(DIRECTORY docs DESTINATION share/doc/cliq FILES_MATCHING PATTERN *.md PATTERN *.svg)
 
 install(EXPORT cliq NAMESPACE cliq:: FILE cliq-targets.cmake DESTINATION ${package_folder})
 write_basic_package_version_file(cliq-config-version.cmake COMPATIBILITY SameMajorVersion)
