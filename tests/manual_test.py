@@ -9,6 +9,7 @@ import unittest
 from pathlib import Path
 
 from support.commands import BUILD, CLIQ, SOURCE, Case
+from support.isolation import isolate
 
 PAGES = {path.name: path for path in (SOURCE / "README.md", *sorted((SOURCE / "docs").glob("*.md")))}
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -155,4 +156,5 @@ class OnStandIn(Manual):
 
 
 if __name__ == "__main__":
+    isolate()
     unittest.main()
