@@ -23,7 +23,7 @@ struct campaign {
     double stride;        /* about the seconds that a set-up takes for each rank */
 };
 
-/* The first seven trials have every harm but CUT, which needs tests/on-hosts. */
+/* The first six trials have every harm but CUT, which needs tests/on-hosts. */
 void run_campaign(const struct campaign *chosen);
 /* On one of two ranks, in making a communicator, a window, a duplicate and a shrunken one. */
 void fail_each_call(const struct campaign *chosen, int victim, bool over_tcp);
