@@ -105,7 +105,7 @@ function(add_suite_on_hosts name layout program)
   add_suite(hosts_${name} network ${here}/with-tools /usr/sbin/ip unshare nsenter -- ${here}/on-hosts ${layout}
             ${CMAKE_CURRENT_BINARY_DIR}/${program}_test ${ARGN})
 endfunction()
-add_test_program(cut_off_test cut_off_test.c cliq)
+add_test_program(cut_off_test cut_off_test.c cliq_internals)
 add_suite_on_hosts(cut_off halves cut_off)
 add_suite_on_hosts(2x2 halves network)
 add_suite_on_hosts(3+1 last-apart network)

@@ -240,6 +240,8 @@ cliq_status cq_comm_create(const struct cq_seat *seat, const cliq_options *optio
     cliq_status verdict = cq_group_join(&comm->group, seat, own);
     if (verdict == CLIQ_OK)
         verdict = set_up(comm, options, &descent);
+    else if (descent.spread && !descent.parent)
+        verdict = cq_spread_pass_on(descent.spread, seat, verdict);
     if (verdict == CLIQ_OK)
         *result = comm;
     else

@@ -82,6 +82,8 @@ cliq_status cq_comm_create_world(const struct cq_seat *seat, const cliq_options 
                                  cliq_comm **result);
 cliq_status cq_comm_create_child(const struct cq_seat *seat, const cliq_options *options,
                                  struct cq_descent descent, cliq_comm **result);
+/* Tells the other hosts why this host's ranks could not meet, and returns that. */
+cliq_status cq_spread_pass_on(struct cq_spread *spread, const struct cq_seat *seat, cliq_status verdict);
 void cq_spread_destroy(struct cq_spread *spread);
 cliq_status cq_id_create(bool spans_hosts, cliq_id *packed);
 

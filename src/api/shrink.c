@@ -270,6 +270,15 @@ static cliq_status find_candidate(struct shrink *shrink) {
 
 /* ---- The call ---- */
 
+static bool keeps_host_of(const struct shrink *shrink, int dropped) {
+    const int *host_of = shrink->comm->spread->hosts.map.host_of;
+    for (int rank = 0; rank < shrink->comm->size; rank++) {
+        if (host_of[rank] == host_of[dropped] && !has(shrink->candidate_view, rank))
+            return true;
+    }
+    return false;
+}
+
 static void commit(struct shrink *shrink) {
     cliq_comm *comm = shrink->comm;
     shrink->own->committed = key_of(shrink, shrink->candidate_view);
@@ -280,7 +289,7 @@ static void commit(struct shrink *shrink) {
         if (cq_local_rank(comm, rank) != CQ_NOBODY)
             comm->group.board->dropped |= cq_rank_bit(cq_local_rank(comm, rank));
         else if (shrink->candidate->rank < 2)
-            cq_bulletins_tell_dropped(&shrink->bulletins, rank);
+            cq_bulletins_tell_dropped(&shrink->bulletins, rank, !keeps_host_of(shrink, rank));
     }
     if (shrink->candidate->size < comm->size)
         cq_raise(&comm->group, CLIQ_ERR_ABORTED, comm->rank, 0,
@@ -312,8 +321,7 @@ static cliq_status run(struct shrink *shrink, const int *drop, size_t count, cli
         discard_candidate(shrink);
     }
     if (cq_is_dropped(group))
-        cq_raise(group, CLIQ_ERR_ABORTED, shrink->comm->rank, 0, "rank %d has been dropped",
-                 shrink->comm->rank);
+        cq_raise_dropped(group);
     else
         cq_bulletins_post(&shrink->bulletins, own);
     return status == CLIQ_OK ? CLIQ_OK : CQ_FAIL(status, "%s", own->message);

@@ -1,4 +1,5 @@
 /* Making a communicator whose ranks may be on several hosts, and the steps that take all of them. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -53,10 +54,30 @@ static bool shares_memory(const struct cq_seat *seat) {
 static cliq_status check_neighbour(const void *context, int neighbour) {
     const struct cq_spread *spread = context;
     const int rank = spread->hosts.map.neighbours[neighbour];
-    return cq_net_is_refused(spread->cards[rank].endpoint)
-               ? CQ_FAIL(CLIQ_ERR_PEER, "rank %d ended or gave up before set-up was complete; see its output",
-                         rank)
-               : CLIQ_OK;
+    return cq_net_is_refused(spread->cards[rank].endpoint) ? cq_fail_gone_in_set_up(rank) : CLIQ_OK;
+}
+
+/* Else the other hosts would only find its port closed, and blame it. A group of its own holds the fault. */
+cliq_status cq_spread_pass_on(struct cq_spread *spread, const struct cq_seat *seat, cliq_status verdict) {
+    const struct cq_rank_map *map = &spread->hosts.map;
+    const struct cq_seat alone = {seat->id, .names = &map->rank, .size = 1, .timeout = seat->timeout,
+                                  seat->settings};
+    cliq_fault fault = {verdict};
+    struct cq_group group;
+    struct cq_wire *wire = NULL;
+    snprintf(fault.message, sizeof fault.message, "%s", cq_error());
+    if (cq_group_join(&group, &alone, CLIQ_OK) != CLIQ_OK)
+        return cq_fault_adopt(&fault);
+    cq_raise(&group, verdict, -1, 0, "%s", fault.message);
+    cq_wire_create(&group, &spread->id, map->rank, map->size,
+                   (struct cq_wire_means){spread->cards, spread->port, &spread->adapters}, &wire);
+    if (wire) {
+        cq_wire_end_set_up(wire);
+        cq_wire_close(wire);
+    }
+    cq_group_close(&group);
+    cq_wire_destroy(wire);
+    return cq_fault_adopt(&fault);
 }
 
 /* Each host's ranks meet by themselves, under a name of their own. Takes over the spread. */

@@ -1,6 +1,7 @@
 /* The desk's own side. */
 #include "boot/desk.h"
 
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,6 +11,8 @@
 
 /* After the verdict, how long ranks get to fetch it, counted from the latest that did. */
 #define LINGER (5 * CQ_SECOND)
+/* How often it looks whether those who wait are still there. */
+#define LOOK_PERIOD (50 * CQ_MILLISECOND)
 
 struct visitor {
     uint64_t visit; /* 0 until it has come */
@@ -27,7 +30,7 @@ struct round {
     int first_rank;
     struct cq_ip reached_at; /* by a rank of another host */
     bool was_reached;
-    uint64_t deadline;
+    uint64_t deadline, next_look;
     struct cq_desk_reply verdict;
 };
 
@@ -176,10 +179,21 @@ static cliq_status fail_missing(const struct round *round) {
         first, others ? cq_phrase(" and %d more", others).text : "");
 }
 
+static void look_for_hang_ups(struct round *round) {
+    round->next_look = cq_deadline(LOOK_PERIOD);
+    for (int rank = 0; rank < round->size; rank++) {
+        const int connection = round->visitor[rank].connection;
+        if (connection != CQ_NO_FD && poll(&(struct pollfd){connection, POLLRDHUP, 0}, 1, 0) > 0)
+            decide(round, cq_fail_gone_in_set_up(rank));
+    }
+}
+
 /* Returns whether the round is over. */
 static bool tend(struct round *round) {
     if (round->verdict.status == CLIQ_PENDING && cq_now() >= round->deadline)
         decide(round, fail_missing(round));
+    if (round->verdict.status == CLIQ_PENDING && cq_now() >= round->next_look)
+        look_for_hang_ups(round);
     if (round->verdict.status == CLIQ_PENDING)
         return false;
     for (int rank = 0; round->waiting && rank < round->size; rank++) {
@@ -199,7 +213,8 @@ static void *keep_desk(void *argument) {
     struct desk *desk = argument;
     struct round *round = &desk->round;
     for (bool goes_on = true; goes_on;) {
-        cq_door_attend(&desk->door, CQ_NO_FD, round->size ? cq_time_left(round->deadline) : CQ_NEVER);
+        cq_door_attend(&desk->door, CQ_NO_FD,
+                       round->size ? cq_min(cq_time_left(round->deadline), LOOK_PERIOD) : CQ_NEVER);
         if (round->size && tend(round)) {
             goes_on = desk->stays || round->verdict.status != CLIQ_OK;
             free(round->visitor);

@@ -1,4 +1,5 @@
 /* A rank's side of the desk. */
+#include <errno.h>
 #include <poll.h>
 #include <stdio.h>
 #include <string.h>
@@ -20,9 +21,25 @@ static bool is_the_desk(const struct cq_seat *seat, int connection, uint64_t dea
            memcmp(name, seat->id.name, sizeof name) == 0;
 }
 
+/* Hosts may have an address in common, such as a container bridge's, so this host's own refusal counts only
+ * if all addresses are its own. `refusals` has a bit for each. */
+static bool is_refused(const struct cq_venue *venue, uint32_t refusals) {
+    struct cq_ip own[MOST_TRIES];
+    size_t count = 0;
+    if (refusals == (UINT32_C(1) << venue->addresses) - 1)
+        return true;
+    if (!refusals || cq_own_addresses(own, MOST_TRIES, &count) != CLIQ_OK)
+        return false;
+    for (int address = 0; address < venue->addresses; address++) {
+        for (size_t i = 0; i < count; i++)
+            refusals &= ~((uint32_t)(memcmp(&own[i], &venue->ip[address], sizeof *own) == 0) << address);
+    }
+    return refusals;
+}
+
 /* Tries every address and port at once, since some may swallow the call. The token goes only to one that has
  * greeted with the job's name. */
-static int find_desk(const struct cq_seat *seat, uint64_t deadline) {
+static int find_desk(const struct cq_seat *seat, uint64_t deadline, uint32_t *refusals) {
     const struct cq_venue *venue = &seat->venue;
     struct pollfd tries[MOST_TRIES];
     const size_t count = cq_min((size_t)venue->addresses * venue->ports, MOST_TRIES);
@@ -31,7 +48,9 @@ static int find_desk(const struct cq_seat *seat, uint64_t deadline) {
         const struct cq_endpoint endpoint = {venue->ip[i % venue->addresses],
                                              (uint16_t)(venue->first_port + i / venue->addresses)};
         tries[i].events = POLLIN;
-        open += cq_net_dial(endpoint, &tries[i].fd) == 0;
+        const int error = cq_net_dial(endpoint, &tries[i].fd);
+        open += !error;
+        *refusals |= (uint32_t)(error == ECONNREFUSED) << i;
     }
     int found = CQ_NO_FD;
     deadline = cq_min(deadline, cq_deadline(ANSWER_TIME));
@@ -41,6 +60,7 @@ static int find_desk(const struct cq_seat *seat, uint64_t deadline) {
         for (size_t i = 0; has_news && found == CQ_NO_FD && i < count; i++) {
             if (!tries[i].revents)
                 continue;
+            *refusals |= (uint32_t)(cq_net_outcome(tries[i].fd) == ECONNREFUSED) << i;
             if (is_the_desk(seat, tries[i].fd, cq_min(deadline, cq_deadline(ANSWER_TIME / 20)))) {
                 found = tries[i].fd;
                 tries[i].fd = CQ_NO_FD;
@@ -94,13 +114,20 @@ cliq_status cq_desk_visit(const struct cq_seat *seat, cliq_status own, uint16_t 
     bool was_found = false;
     int misses = 0; /* in a row */
     do {
-        int connection = find_desk(seat, deadline == CQ_NEVER ? CQ_NEVER : deadline + DESK_GRACE);
+        uint32_t refusals = 0;
+        int connection = find_desk(seat, deadline == CQ_NEVER ? CQ_NEVER : deadline + DESK_GRACE, &refusals);
         cliq_status status = CLIQ_PENDING;
-        misses = connection == CQ_NO_FD ? misses + 1 : 0;
-        if (was_found && misses > MOST_MISSES && own == CLIQ_OK)
+        /* A desk with one port was open before its address was given out. */
+        const bool is_missed = connection == CQ_NO_FD &&
+                               (was_found || (seat->venue.ports == 1 && is_refused(&seat->venue, refusals)));
+        misses = is_missed ? misses + 1 : 0;
+        if (misses > MOST_MISSES && own == CLIQ_OK)
             return CQ_FAIL(
                 CLIQ_ERR_PEER,
-                "the process that kept the rendezvous ended before set-up was complete; see its output");
+                "the process that kept the rendezvous ended before set-up was complete%s; see its output",
+                was_found ? "" : " (or the id has served already, or a firewall refuses)");
+        if (misses > MOST_MISSES)
+            break;
         if (connection != CQ_NO_FD) {
             was_found = true;
             hello.time_left = cq_time_left(deadline);

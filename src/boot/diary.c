@@ -16,20 +16,34 @@ struct cq_phrase cq_message_phrase(uint64_t message) {
                      (tag == CLIQ_ANY_TAG ? cq_phrase("any tag") : cq_phrase("tag %d", tag)).text);
 }
 
-struct cq_phrase cq_diary_phrase(const struct cq_diary *diary) {
-    const uint64_t message = CQ_PEEK(diary->message);
-    const uint64_t number = cq_collective_number(diary);
-    const struct cq_diary_series queued = cq_diary_read(&diary->queued);
-    if (CQ_PEEK(diary->shrinks_since))
+struct cq_diary_page cq_diary_copy(const struct cq_diary *diary, int rank) {
+    return (struct cq_diary_page){rank,
+                                  CQ_FROM_BOARD,
+                                  .is_shrinking = CQ_PEEK(diary->shrinks_since) != 0,
+                                  .message = CQ_PEEK(diary->message),
+                                  cq_diary_read(&diary->collectives),
+                                  cq_diary_read(&diary->queued)};
+}
+
+static struct cq_phrase whereabouts(const struct cq_diary_page *page) {
+    const struct cq_phrase last = page->collectives.count > 1
+                                      ? cq_phrase("collective %" PRIu64 ", %s", page->collectives.count - 1,
+                                                  cq_signature_phrase(page->collectives.latest).text)
+                                      : cq_phrase("set-up");
+    if (page->source == CQ_FROM_HEARSAY)
+        return cq_phrase("was last heard from in %s", last.text);
+    if (page->is_shrinking)
         return cq_phrase("is in comm_shrink");
-    if (message)
-        return cq_phrase("is in %s", cq_message_phrase(message).text);
-    const struct cq_phrase last =
-        number ? cq_phrase("collective %" PRIu64 ", %s", number,
-                           cq_signature_phrase(cq_diary_read(&diary->collectives).latest).text)
-               : cq_phrase("set-up");
-    if (queued.count)
-        return cq_phrase("last queued stream call %" PRIu64 ", %s, and was last in %s", queued.count,
-                         cq_signature_phrase(queued.latest).text, last.text);
+    if (page->message)
+        return cq_phrase("is in %s", cq_message_phrase(page->message).text);
+    if (page->queued.count)
+        return cq_phrase("last queued stream call %" PRIu64 ", %s, and was last in %s", page->queued.count,
+                         cq_signature_phrase(page->queued.latest).text, last.text);
     return cq_phrase("was last in %s", last.text);
+}
+
+struct cq_phrase cq_diary_phrase(const struct cq_diary_page *page) {
+    if (page->source == CQ_FROM_NOWHERE)
+        return cq_phrase("%s", page->is_silent ? "gives no answer" : "");
+    return cq_phrase("%s%s", page->is_silent ? "gives no answer, and " : "", whereabouts(page).text);
 }

@@ -54,5 +54,17 @@ static inline int cq_message_peer(uint64_t message) {
 
 /* "recv(from rank 1, tag 7)" */
 struct cq_phrase cq_message_phrase(uint64_t message);
-/* "was last in collective 3, barrier" */
-struct cq_phrase cq_diary_phrase(const struct cq_diary *diary);
+
+/* What is known of a rank. It also travels between hosts. */
+enum { CQ_FROM_NOWHERE, CQ_FROM_HEARSAY, CQ_FROM_BOARD };
+struct cq_diary_page {
+    int32_t rank;   /* in the whole communicator */
+    uint8_t source; /* hearsay has only `collectives` */
+    uint8_t is_silent, is_shrinking, unused;
+    uint64_t message;
+    struct cq_diary_series collectives, queued;
+};
+
+struct cq_diary_page cq_diary_copy(const struct cq_diary *diary, int rank);
+/* "was last in collective 3, barrier"; empty if nothing is known. */
+struct cq_phrase cq_diary_phrase(const struct cq_diary_page *page);

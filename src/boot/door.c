@@ -60,18 +60,20 @@ static void accept_callers(struct cq_door *door) {
     }
 }
 
-void cq_door_attend(struct cq_door *door, int bell, uint64_t span) {
+bool cq_door_attend(struct cq_door *door, int bell, uint64_t span) {
     struct pollfd watched[CQ_MOST_CALLERS + 2] = {{bell, POLLIN, 0}, {door->listener, POLLIN, 0}};
     const size_t callers = door->callers;
     for (size_t i = 0; i < callers; i++)
         watched[2 + i] = (struct pollfd){door->caller[i].connection, POLLIN, 0};
     const struct timespec length = cq_timespec(span);
-    if (ppoll(watched, 2 + callers, span == CQ_NEVER ? NULL : &length, NULL) <= 0)
-        return;
+    const int ready = ppoll(watched, 2 + callers, span == CQ_NEVER ? NULL : &length, NULL);
+    if (ready <= 0)
+        return ready < 0; /* it was stopped, say, and has not looked */
     for (size_t i = 0, index = 0; i < callers; i++)
         index += !watched[2 + i].revents || hear(door, index);
     if (watched[1].revents)
         accept_callers(door);
+    return ready > (watched[0].revents != 0);
 }
 
 void cq_door_close(struct cq_door *door) {

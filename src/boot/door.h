@@ -31,6 +31,7 @@ struct cq_door {
     } caller[CQ_MOST_CALLERS];
 };
 
-/* Waits at most `span` for callers, or for `bell` to be readable, and admits those who have said all. */
-void cq_door_attend(struct cq_door *door, int bell, uint64_t span);
+/* Waits at most `span` for callers, or for `bell` to be readable, and admits those who have said all.
+ * Returns whether any caller stirred. */
+bool cq_door_attend(struct cq_door *door, int bell, uint64_t span);
 void cq_door_close(struct cq_door *door);

@@ -50,34 +50,49 @@ cliq_status cq_raise_gone(struct cq_group *group, int culprit, const char *call)
                                call);
 }
 
-/* `known` are those of the late ranks that are on this host. */
-static cliq_status raise_late(struct cq_group *group, int name, const char *who, cq_ranks known,
+cliq_status cq_raise_dropped(struct cq_group *group) {
+    const int name = group->name[group->rank];
+    return cq_raise(group, CLIQ_ERR_ABORTED, name, 0, "a shrink of the communicator has dropped rank %d",
+                    name);
+}
+
+static cliq_status raise_late(struct cq_group *group, struct cq_laggards *late, const char *who,
                               const char *call) {
+    const struct cq_examiner *examiner = group->examiner;
     char whereabouts[240] = "";
-    for (size_t length = 0; known; known &= known - 1) {
-        const int rank = cq_lowest_rank(known);
-        const struct cq_phrase entry = cq_phrase("; rank %d %s", group->name[rank],
-                                                 cq_diary_phrase(&cq_member(group, rank)->diary).text);
-        if (length + strlen(entry.text) >= sizeof whereabouts)
-            break;
-        length = (size_t)(stpcpy(whereabouts + length, entry.text) - whereabouts);
+    int names[CQ_MAX_RANKS];
+    if (examiner && !cq_fault(group)) {
+        late->of_collective = strcmp(call, cq_signature_phrase(group->call).text) == 0;
+        examiner->examine(examiner->context, late);
     }
-    return cq_raise(group, CLIQ_ERR_TIMEOUT, name, 0,
-                    "%s kept %s waiting for %g s%s; if that is expected, raise CLIQ_TIMEOUT", who, call,
-                    cq_seconds(group->seat.timeout), whereabouts);
+    for (int i = 0; i < late->count; i++) {
+        const struct cq_phrase phrase = cq_diary_phrase(&late->page[i]);
+        const struct cq_phrase entry = cq_phrase("; rank %d %s", names[i] = late->page[i].rank, phrase.text);
+        if (phrase.text[0] && strlen(whereabouts) + strlen(entry.text) < sizeof whereabouts)
+            stpcpy(whereabouts + strlen(whereabouts), entry.text);
+    }
+    return cq_raise(group, CLIQ_ERR_TIMEOUT, late->page[0].rank, 0,
+                    "%s kept %s waiting for %g s%s; if that is expected, raise CLIQ_TIMEOUT",
+                    late->of_collective ? cq_named_ranks_phrase(cq_all_ranks(late->count), names).text : who,
+                    call, cq_seconds(group->seat.timeout), whereabouts);
 }
 
 cliq_status cq_raise_named_late(struct cq_group *group, int name, const char *who, const char *call) {
-    cq_ranks known = 0;
-    for (int rank = 0; rank < group->size; rank++)
-        known |= group->name[rank] == name ? cq_rank_bit(rank) : 0;
-    return raise_late(group, name, who, known, call);
+    struct cq_laggards late = {.count = 1, {{name}}};
+    for (int rank = 0; rank < group->size; rank++) {
+        if (group->name[rank] == name)
+            late.page[0] = cq_diary_copy(&cq_member(group, rank)->diary, name);
+    }
+    return raise_late(group, &late, who, call);
 }
 
 cliq_status cq_raise_late(struct cq_group *group, cq_ranks missing, const char *call) {
-    return raise_late(group, group->name[cq_lowest_rank(missing)],
-                      cq_named_ranks_phrase(missing, group->name).text, missing & cq_all_ranks(group->size),
-                      call);
+    struct cq_laggards late = {0};
+    for (cq_ranks left = missing & cq_all_ranks(group->size); left; left &= left - 1) {
+        const int rank = cq_lowest_rank(left);
+        late.page[late.count++] = cq_diary_copy(&cq_member(group, rank)->diary, group->name[rank]);
+    }
+    return raise_late(group, &late, cq_named_ranks_phrase(missing, group->name).text, call);
 }
 
 cliq_status cq_raise_named_mismatch(struct cq_group *group, const char *where, int name,

@@ -13,6 +13,11 @@ extern const cliq_fault cq_dropped_fault;
 __attribute__((returns_nonnull, pure)) const cliq_fault *cq_standing_fault(const struct cq_group *group,
                                                                            uint32_t owner);
 
+/* The fault as it was raised, which is what other ranks are told. There must be one. */
+static inline const cliq_fault *cq_recorded_fault(const struct cq_group *group) {
+    return &cq_member(group, (int)atomic_load(&group->board->fault_owner) - 1)->fault;
+}
+
 /* NULL if there is none. */
 static inline const cliq_fault *cq_fault(const struct cq_group *group) {
     const uint32_t owner = atomic_load_explicit(&group->board->fault_owner, memory_order_acquire);
@@ -32,6 +37,7 @@ CQ_INLINE cliq_status cq_fault_check(const struct cq_group *group) {
 CQ_COLD CQ_PRINTF(5) cliq_status
     cq_raise(struct cq_group *group, cliq_status status, int culprit, int code, const char *format, ...);
 CQ_COLD cliq_status cq_raise_gone(struct cq_group *group, int culprit, const char *call);
+CQ_COLD cliq_status cq_raise_dropped(struct cq_group *group);
 CQ_COLD cliq_status cq_raise_late(struct cq_group *group, cq_ranks missing, const char *call);
 CQ_COLD cliq_status cq_raise_mismatch(struct cq_group *group, const char *where, int rank,
                                       struct cq_signature call, int other_rank,

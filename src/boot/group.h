@@ -7,6 +7,19 @@
 #include "boot/board.h"
 #include "boot/star.h"
 
+/* The ranks that a timeout blames; the first is the one to look at. */
+struct cq_laggards {
+    bool of_collective;
+    int count;
+    struct cq_diary_page page[CQ_MAX_RANKS];
+};
+
+/* Improves on what one host knows of them. */
+struct cq_examiner {
+    void (*examine)(void *context, struct cq_laggards *late);
+    void *context;
+};
+
 struct cq_group {
     struct cq_board *board;
     int rank;
@@ -25,6 +38,7 @@ struct cq_group {
     int name[CQ_MAX_RANKS]; /* each rank's number in the whole communicator, by which errors name it */
     void (*sign_off)(void *context); /* see boot/exit.h */
     void *sign_off_context;
+    const struct cq_examiner *_Atomic examiner; /* NULL on one host */
     struct cq_keeper *keeper;
     struct cq_group *next_in_process;
 };

@@ -53,6 +53,10 @@ struct round {
     int caller[MOST_CALLERS];
 };
 
+static int name_of(const struct cq_seat *seat, int rank) {
+    return seat->names ? seat->names[rank] : rank;
+}
+
 static struct report make_report(const struct cq_star *star, cliq_status status) {
     const struct cq_seat *seat = star->seat;
     struct report report = {
@@ -66,7 +70,7 @@ static struct report make_report(const struct cq_star *star, cliq_status status)
         .settings = seat->settings,
     };
     if (status != CLIQ_OK)
-        snprintf(report.message, sizeof report.message, "rank %d: %s", seat->rank, cq_error());
+        snprintf(report.message, sizeof report.message, "rank %d: %s", name_of(seat, seat->rank), cq_error());
     return report;
 }
 
@@ -96,9 +100,13 @@ static cliq_status status_of(const struct report *report) {
     return CQ_FAIL(cq_known_error(report->status), "%s", report->message);
 }
 
-static cliq_status fail_gone(int rank) {
+cliq_status cq_fail_gone_in_set_up(int rank) {
     return CQ_FAIL(CLIQ_ERR_PEER, "rank %d ended or gave up before set-up was complete; see its output",
                    rank);
+}
+
+static cliq_status fail_gone(const struct cq_seat *seat, int rank) {
+    return cq_fail_gone_in_set_up(name_of(seat, rank));
 }
 
 /* For a rank that has not called: an error if it is known that it never will. */
@@ -112,14 +120,14 @@ static cliq_status check_absentee(const struct cq_seat *seat, int rank) {
     if (cq_socket_connect(&tombstone, &probe) != CLIQ_OK)
         return CLIQ_OK;
     cq_close(&probe);
-    return fail_gone(rank);
+    return fail_gone(seat, rank);
 }
 
-static cliq_status fail_missing(cq_ranks missing) {
+static cliq_status fail_missing(const struct cq_seat *seat, cq_ranks missing) {
     return CQ_FAIL(CLIQ_ERR_TIMEOUT,
                    "%s did not join in time; all ranks need the same id, host, user and network namespace, "
                    "and CLIQ_TIMEOUT sets the limit",
-                   cq_ranks_phrase(missing).text);
+                   cq_named_ranks_phrase(missing, seat->names).text);
 }
 
 static void await_input(struct pollfd *watched, size_t count, uint64_t deadline) {
@@ -217,7 +225,7 @@ static void hear_callers(struct round *round) {
         const cliq_status accepted = cq_socket_accept(round->listener, &link);
         if (accepted != CLIQ_OK) {
             if (accepted != CLIQ_PENDING) {
-                decide(round, CQ_FAIL(accepted, "rank 0: %s", cq_error()));
+                decide(round, CQ_FAIL(accepted, "rank %d: %s", name_of(round->star->seat, 0), cq_error()));
                 cq_nap(CQ_MILLISECOND); /* the listener stays readable */
             }
             return;
@@ -239,7 +247,7 @@ static void hear_member(struct round *round, int rank) {
         return;
     round->settled += !(round->heard & cq_rank_bit(rank));
     round->heard |= cq_rank_bit(rank);
-    decide(round, received == CLIQ_OK ? status_of(&report) : fail_gone(rank));
+    decide(round, received == CLIQ_OK ? status_of(&report) : fail_gone(round->star->seat, rank));
 }
 
 static cq_ranks unheard(const struct round *round) {
@@ -289,7 +297,7 @@ static cliq_status lead_round(struct cq_star *star, int listener, cliq_status ow
             next_probe = now + PROBE_PERIOD;
         }
         if (round.settled < size && now >= star->deadline)
-            decide(&round, fail_missing(unheard(&round)));
+            decide(&round, fail_missing(star->seat, unheard(&round)));
         if (round.settled >= size || now >= star->deadline)
             break;
         tell_of_failure(&round);
@@ -304,7 +312,7 @@ static cliq_status lead_round(struct cq_star *star, int listener, cliq_status ow
     for (int rank = 1; round.verdict.status == CLIQ_OK && rank < size; rank++) {
         const cliq_status sent = send_report(star->link[rank], &round.verdict, *fd);
         if (sent != CLIQ_OK && sent != CLIQ_ERR_PEER) /* a death shows in the next step */
-            decide(&round, CQ_FAIL(CLIQ_ERR_SYSTEM, "rank 0: %s", cq_error()));
+            decide(&round, CQ_FAIL(CLIQ_ERR_SYSTEM, "rank %d: %s", name_of(star->seat, 0), cq_error()));
     }
     tell_of_failure(&round);
     return status_of(&round.verdict);
@@ -328,7 +336,7 @@ static cliq_status follow_round(struct cq_star *star, const struct report *own, 
         if (received != CLIQ_PENDING)
             return received == CLIQ_ERR_PEER ? CLIQ_PENDING : received;
         if (now >= deadline)
-            return fail_missing(cq_rank_bit(0));
+            return fail_missing(star->seat, cq_rank_bit(0));
         await_input(&(struct pollfd){star->link[0], POLLIN, 0}, 1, deadline);
     }
 }
@@ -351,11 +359,11 @@ static cliq_status call_hub(struct cq_star *star, const struct cq_socket_name *h
         } else if (status != CLIQ_PENDING) {
             return status;
         } else if (was_dropped || now >= next_probe) {
-            if ((status = was_dropped ? fail_gone(0) : check_absentee(star->seat, 0)) != CLIQ_OK)
+            if ((status = was_dropped ? fail_gone(star->seat, 0) : check_absentee(star->seat, 0)) != CLIQ_OK)
                 return own != CLIQ_OK ? status_of(&hello) : status;
         }
         if (now >= star->deadline)
-            return own != CLIQ_OK ? status_of(&hello) : fail_missing(cq_rank_bit(0));
+            return own != CLIQ_OK ? status_of(&hello) : fail_missing(star->seat, cq_rank_bit(0));
         if (now >= next_probe)
             next_probe = now + PROBE_PERIOD;
         cq_nap(cq_min((now - start) / 16 + 20 * CQ_MICROSECOND, 10 * CQ_MILLISECOND));
@@ -395,7 +403,7 @@ cliq_status cq_star_agree(struct cq_star *star, cliq_status own) {
         return lead_round(star, CQ_NO_FD, own, &(int){CQ_NO_FD});
     const struct report report = make_report(star, own);
     const cliq_status status = follow_round(star, &report, NULL);
-    return status == CLIQ_PENDING ? fail_gone(0) : status;
+    return status == CLIQ_PENDING ? fail_gone(star->seat, 0) : status;
 }
 
 void cq_star_close(struct cq_star *star) {

@@ -41,3 +41,5 @@ struct cq_star {
 cliq_status cq_star_open(struct cq_star *star, const struct cq_seat *seat, cliq_status own, int *fd);
 cliq_status cq_star_agree(struct cq_star *star, cliq_status own);
 void cq_star_close(struct cq_star *star);
+
+cliq_status cq_fail_gone_in_set_up(int rank);

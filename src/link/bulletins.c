@@ -52,12 +52,12 @@ static bool hand_card(const struct cq_bulletins *all, int connection, int purpos
     return cq_net_write(connection, &card, sizeof card, 0);
 }
 
-void cq_bulletins_tell_dropped(const struct cq_bulletins *bulletins, int rank) {
+void cq_bulletins_tell_dropped(const struct cq_bulletins *bulletins, int rank, bool with_its_host) {
     int connection = CQ_NO_FD;
     if (bulletins->port && !bulletins->sources[rank].is_gone && !bulletins->sources[rank].unreached_since &&
         cq_net_dial(bulletins->cards[rank].endpoint, &connection) == 0 &&
         poll(&(struct pollfd){connection, POLLOUT, 0}, 1, (int)(LONGEST_PAUSE / CQ_MILLISECOND)) > 0)
-        hand_card(bulletins, connection, CQ_TELLS_OF_DROPPING, rank);
+        hand_card(bulletins, connection, with_its_host ? CQ_DROPS_HOST : CQ_DROPS_RANK, rank);
     cq_close(&connection);
 }
 
@@ -66,7 +66,7 @@ static void note_miss(struct cq_bulletins *all, int rank, int error, cq_reader *
     struct cq_source *source = &all->sources[rank];
     source->is_gone = error == ECONNREFUSED;
     source->unreached_since = source->unreached_since ? source->unreached_since : cq_now();
-    if (source->is_gone || cq_now() - source->unreached_since >= CUT_OFF_AFTER)
+    if (source->is_gone || all->are_diaries || cq_now() - source->unreached_since >= CUT_OFF_AFTER)
         reader(context, rank, source->is_gone ? CQ_IS_GONE : CQ_IS_CUT_OFF, NULL);
 }
 
@@ -77,8 +77,6 @@ static void hear_answer(struct cq_bulletins *all, const struct cq_inquiry *inqui
     if (!cq_net_read(inquiry->connection, &answer, 1, 0) ||
         (answer & CQ_HAS_BULLETIN && !cq_net_read(inquiry->connection, all->received, all->bytes, 0)))
         return;
-    if (inquiry->rank == all->rank && answer & CQ_WAS_DROPPED)
-        all->group->board->dropped |= cq_rank_bit(all->group->rank);
     const bool is_gone = all->sources[inquiry->rank].is_gone = !(answer & CQ_IS_MEMBER);
     reader(context, inquiry->rank, is_gone ? CQ_IS_GONE : CQ_IS_THERE,
            answer & CQ_HAS_BULLETIN ? all->received : NULL);
@@ -101,7 +99,9 @@ static bool pursue(struct cq_bulletins *all, struct cq_inquiry *inquiry, bool is
         return false;
     }
     all->sources[inquiry->rank].unreached_since = 0;
-    return inquiry->has_asked = hand_card(all, inquiry->connection, CQ_ASKS_FOR_BULLETIN, inquiry->rank);
+    return inquiry->has_asked =
+               hand_card(all, inquiry->connection,
+                         all->are_diaries ? CQ_ASKS_FOR_DIARIES : CQ_ASKS_FOR_BULLETIN, inquiry->rank);
 }
 
 static void watch_inquiries(const struct cq_bulletins *all, struct pollfd *watched, uint64_t span) {
@@ -123,7 +123,9 @@ static cliq_status begin_inquiries(struct cq_bulletins *all, cq_reader *reader, 
     const uint64_t now = cq_now();
     if (all->unasked == 0 && now >= all->next_round_at) {
         all->unasked = all->size;
-        all->next_round_at = now + cq_min((now - all->opened_at) / 8 + CQ_MILLISECOND, LONGEST_PAUSE);
+        all->next_round_at = all->are_diaries
+                                 ? CQ_NEVER
+                                 : now + cq_min((now - all->opened_at) / 8 + CQ_MILLISECOND, LONGEST_PAUSE);
     }
     for (; all->unasked > 0 && all->inquiries < CQ_MOST_INQUIRIES; all->unasked--) {
         struct cq_inquiry inquiry = {CQ_NO_FD, all->next_rank, false, now};
@@ -203,7 +205,8 @@ cliq_status cq_bulletins_wait(struct cq_bulletins *bulletins, uint64_t span, cq_
         if (status != CLIQ_PENDING || waited >= span)
             return status;
         watch_inquiries(bulletins, (struct pollfd[CQ_MOST_INQUIRIES]){{0}},
-                        bulletins->unasked ? LONGEST_PAUSE : cq_time_left(bulletins->next_round_at));
+                        bulletins->unasked ? LONGEST_PAUSE
+                                           : cq_min(cq_time_left(bulletins->next_round_at), LONGEST_PAUSE));
         waited += cq_min(cq_now() - start, 2 * LONGEST_PAUSE);
     }
 }

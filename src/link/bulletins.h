@@ -26,6 +26,7 @@ struct cq_bulletins {
     struct cq_port *port;
     const struct cq_id *id;
     const struct cq_card *cards;
+    bool are_diaries; /* in place of bulletins, and asked for once; see link/inquest.h */
 
     uint64_t *received;
     struct cq_source *sources; /* by rank */
@@ -55,4 +56,4 @@ cliq_status cq_bulletins_read(struct cq_bulletins *bulletins, cq_reader *reader,
 /* As cq_wait, for a `poll` that reads. */
 cliq_status cq_bulletins_wait(struct cq_bulletins *bulletins, uint64_t span, cq_poll_fn *poll, void *context);
 /* Lets a rank of another host know that it has been dropped, even one that only runs again later. */
-void cq_bulletins_tell_dropped(const struct cq_bulletins *bulletins, int rank);
+void cq_bulletins_tell_dropped(const struct cq_bulletins *bulletins, int rank, bool with_its_host);

@@ -6,15 +6,16 @@
 #include <string.h>
 #include <sys/eventfd.h>
 
-#include "base/clock.h"
 #include "base/thread.h"
+#include "base/wait.h"
+
+#define LONGEST_CATCHING_UP (250 * CQ_MILLISECOND)
 
 enum { MOST_ORPHANS = 16 };
 
 struct posting {
     struct posting *next; /* an older one */
     unsigned char name[16];
-    bool was_dropped;
     size_t bytes;
     void *bulletin;
 };
@@ -25,6 +26,8 @@ struct cq_port {
     struct cq_port_user *users;
     struct posting *postings;
     int bell;
+    /* Requests to catch up. `met` takes a value of `asked` that was read before a look that found no call. */
+    _Atomic uint32_t asked, met;
     pthread_t thread;
     struct cq_door door;
 };
@@ -64,15 +67,10 @@ static void forget_postings(struct cq_port *port, int orphans_kept, const unsign
 }
 
 static void serve_bulletin(struct cq_port *port, int connection, const struct cq_call_card *card) {
-    const bool is_member = has_user(port, card->name);
-    const bool drops = is_member && card->from == CQ_TELLS_OF_DROPPING;
-    struct posting *posting = find_posting(port, card->name, drops);
-    unsigned char answer = is_member ? CQ_IS_MEMBER : 0;
-    if (posting) {
-        posting->was_dropped |= drops;
-        answer |= (posting->bulletin ? CQ_HAS_BULLETIN : 0) | (posting->was_dropped ? CQ_WAS_DROPPED : 0);
-    }
-    if (card->from == CQ_ASKS_FOR_BULLETIN && cq_net_write(connection, &answer, 1, 0) && posting)
+    const struct posting *posting = find_posting(port, card->name, false);
+    const unsigned char answer = (has_user(port, card->name) ? CQ_IS_MEMBER : 0) |
+                                 (posting && posting->bulletin ? CQ_HAS_BULLETIN : 0);
+    if (cq_net_write(connection, &answer, 1, 0) && posting)
         cq_net_write(connection, posting->bulletin, posting->bytes, 0);
     cq_close(&connection);
 }
@@ -83,7 +81,7 @@ static void admit(void *context, int connection, const void *hello) {
     struct cq_port *port = context;
     struct cq_call_card card;
     memcpy(&card, hello, sizeof card);
-    bool is_taken = card.from == CQ_ASKS_FOR_BULLETIN || card.from == CQ_TELLS_OF_DROPPING;
+    bool is_taken = card.from == CQ_ASKS_FOR_BULLETIN;
     pthread_mutex_lock(&port->lock);
     if (is_taken)
         serve_bulletin(port, connection, &card);
@@ -93,14 +91,20 @@ static void admit(void *context, int connection, const void *hello) {
     pthread_mutex_unlock(&port->lock);
     if (is_taken)
         return;
-    cq_net_write(connection, &(unsigned char){CQ_NOT_HERE}, 1, 0);
+    cq_net_write(connection, &(unsigned char){card.from == CQ_ASKS_FOR_DIARIES ? 0 : CQ_NOT_HERE}, 1, 0);
     cq_close(&connection);
 }
 
 static void *attend(void *argument) {
     struct cq_port *port = argument;
-    while (port->references)
-        cq_door_attend(&port->door, port->bell, CQ_NEVER);
+    while (port->references) {
+        const uint32_t asked = port->asked;
+        if (cq_door_attend(&port->door, port->bell, asked == port->met ? CQ_NEVER : 0))
+            continue;
+        if (atomic_exchange(&port->met, asked) != asked)
+            cq_futex_wake(&port->met);
+        eventfd_read(port->bell, &(eventfd_t){0});
+    }
     return NULL;
 }
 
@@ -118,7 +122,7 @@ cliq_status cq_port_open(const struct cq_id *id, struct cq_endpoint *endpoint, s
     port->references = 1;
     pthread_mutex_init(&port->lock, NULL);
     port->door = (struct cq_door){CQ_NO_FD, *id, false, sizeof(struct cq_call_card), admit, port};
-    port->bell = eventfd(0, EFD_CLOEXEC);
+    port->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     cliq_status status = port->bell < 0 ? cq_fail_system(errno, "make a descriptor")
                                         : cq_net_listen(endpoint, &port->door.listener);
     if (status == CLIQ_PENDING)
@@ -142,6 +146,16 @@ void cq_port_release(struct cq_port *port) {
     eventfd_write(port->bell, 1);
     pthread_join(port->thread, NULL);
     destroy(port);
+}
+
+void cq_port_catch_up(struct cq_port *port) {
+    if (!port || pthread_equal(pthread_self(), port->thread))
+        return;
+    const uint32_t ticket = ++port->asked;
+    const uint64_t deadline = cq_deadline(LONGEST_CATCHING_UP);
+    eventfd_write(port->bell, 1);
+    for (uint32_t met; (int32_t)((met = port->met) - ticket) < 0 && cq_now() < deadline;)
+        cq_futex_wait(&port->met, met, cq_time_left(deadline));
 }
 
 void cq_port_add_user(struct cq_port *port, struct cq_port_user *user) {

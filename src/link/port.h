@@ -10,17 +10,18 @@ struct cq_call_card {
     int32_t from, to;
 };
 
-/* In place of `from`, for calls that the port serves itself; see link/bulletins.h. */
-enum { CQ_ASKS_FOR_BULLETIN = -1, CQ_TELLS_OF_DROPPING = -2 };
-/* The first is answered by a byte of these bits, the bulletin if there is one, and a hang-up. */
-enum { CQ_IS_MEMBER = 1, CQ_HAS_BULLETIN = 2, CQ_WAS_DROPPED = 4 };
+/* In place of `from`, for calls that ask for no line; see link/bulletins.h. */
+enum { CQ_ASKS_FOR_BULLETIN = -1, CQ_ASKS_FOR_DIARIES = -2, CQ_DROPS_RANK = -3, CQ_DROPS_HOST = -4 };
+/* The first two are answered by a byte of these bits, the record if there is one, and a hang-up. */
+enum { CQ_IS_MEMBER = 1, CQ_HAS_BULLETIN = 2 };
 
 /* The one byte with which a call is answered. */
 enum cq_answer { CQ_WELCOME = 1, CQ_NOT_HERE, CQ_CALLS_CROSSED };
 
 struct cq_port_user {
     unsigned char name[16];
-    /* Answers the call and takes over the connection, or returns false. */
+    /* Answers the call and takes over the connection, or returns false. It also gets the calls that ask
+     * for diaries and that drop. */
     bool (*answer)(void *context, int connection, const struct cq_call_card *card);
     void *context;
     struct cq_port_user *next;
@@ -37,6 +38,10 @@ void cq_port_release(struct cq_port *port);
 void cq_port_add_user(struct cq_port *port, struct cq_port_user *user);
 /* Afterwards its `answer` is neither running nor called again. */
 void cq_port_remove_user(struct cq_port *port, const struct cq_port_user *user);
+
+/* Returns once the calls that had come have been answered, or after a quarter of a second. NULL is accepted.
+ */
+void cq_port_catch_up(struct cq_port *port);
 
 /* A communicator's bulletin always has the same size. Those of the last few that were freed are still served.
  */

@@ -57,6 +57,8 @@ static void await_news(struct cq_wire *wire, uint64_t span) {
     cq_adapters_take_events(wire->adapters);
 }
 
+static void leave(struct cq_wire *wire, bool was_freed);
+
 static void *tend(void *argument) {
     struct cq_wire *wire = argument;
     uint64_t waits_seen = 0;
@@ -72,6 +74,11 @@ static void *tend(void *argument) {
             absent_seen = wire->absent;
             next_sweep = now + SWEEP_PERIOD;
             cq_wire_sweep(wire, now);
+        }
+        if (cq_member(wire->group, wire->group->rank)
+                ->has_left) { /* a stream may wait for an access to end */
+            leave(wire, true);
+            break;
         }
         const uint64_t span = cq_min(redial(wire, now), cq_time_left(next_sweep));
         cq_wire_heed_fault(wire);
@@ -352,7 +359,6 @@ static bool has_delivered(const struct cq_wire *wire) {
 }
 
 static void leave(struct cq_wire *wire, bool was_freed) {
-    pthread_mutex_lock(&wire->lock);
     if (!wire->is_closed) {
         cq_wire_heed_fault(wire);
         wire->is_closed = true;
@@ -371,18 +377,24 @@ static void leave(struct cq_wire *wire, bool was_freed) {
             cq_wire_hang_up(wire, peer);
         }
     }
+}
+
+static void lock_and_leave(struct cq_wire *wire, bool was_freed) {
+    pthread_mutex_lock(&wire->lock);
+    leave(wire, was_freed);
     pthread_cond_signal(&wire->thread_needed);
     pthread_mutex_unlock(&wire->lock);
 }
 
 static void sign_off(void *wire) {
-    leave(wire, false);
+    lock_and_leave(wire, false);
 }
 
 static cliq_status set_up(struct cq_wire *wire) {
     wire->peer = (struct cq_peer **)calloc((size_t)wire->size, sizeof *wire->peer);
     wire->presence = calloc((size_t)wire->size, sizeof *wire->presence);
-    if (!wire->peer || !wire->presence)
+    wire->heard = calloc((size_t)wire->size, sizeof *wire->heard);
+    if (!wire->peer || !wire->presence || !wire->heard)
         return cq_fail_memory("a communicator");
     if ((wire->epoll = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
         (wire->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0)
@@ -393,6 +405,8 @@ static cliq_status set_up(struct cq_wire *wire) {
     wire->has_thread = true;
     cq_port_add_user(wire->port, &wire->port_user);
     cq_keeper_assign(wire->group, &wire->chore);
+    if (wire->size > wire->group->size)
+        wire->group->examiner = &wire->examiner;
     cq_exit_sign_off(wire->group, sign_off, wire);
     return CLIQ_OK;
 }
@@ -414,6 +428,7 @@ cliq_status cq_wire_create(struct cq_group *group, const struct cq_id *id, int r
                              means.pipes,
                              {.answer = cq_wire_answer, wire},
                              {pass_on_fault, wire},
+                             {cq_wire_examine, wire},
                              credit,
                              credit / 4,
                              PTHREAD_MUTEX_INITIALIZER,
@@ -452,7 +467,7 @@ void cq_wire_end_set_up(struct cq_wire *wire) {
 void cq_wire_close(struct cq_wire *wire) {
     cq_exit_sign_off(wire->group, NULL, NULL);
     cq_port_remove_user(wire->port, &wire->port_user);
-    leave(wire, true);
+    lock_and_leave(wire, true);
     if (!wire->has_thread)
         return;
     eventfd_write(wire->bell, 1);
@@ -474,5 +489,6 @@ void cq_wire_destroy(struct cq_wire *wire) {
     cq_close(&wire->bell);
     free((void *)wire->peer);
     free(wire->presence);
+    free(wire->heard);
     free(wire);
 }

@@ -2,7 +2,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "link/inquest.h"
 #include "link/wire_parts.h"
+
+/* A rank that has been stopped may have been dropped meanwhile, which it must learn before any older news. */
+static void hear_port_first(const struct cq_wire *wire) {
+    if (!cq_fault(wire->group))
+        cq_port_catch_up(wire->port);
+}
 
 void cq_wire_raise_own(struct cq_wire *wire, cliq_status status) {
     cq_raise(wire->group, status, wire->rank, 0, "rank %d: %s", wire->rank, cq_error());
@@ -11,6 +18,7 @@ void cq_wire_raise_own(struct cq_wire *wire, cliq_status status) {
 void cq_wire_adopt_fault(struct cq_wire *wire, const void *bytes) {
     cliq_fault fault;
     memcpy(&fault, bytes, sizeof fault);
+    hear_port_first(wire);
     cq_raise(wire->group, cq_known_error(fault.status), fault.rank, fault.code, "%.*s",
              (int)sizeof fault.message - 1, fault.message);
 }
@@ -24,6 +32,45 @@ void cq_wire_tell_all(struct cq_wire *wire, struct cq_frame frame, const void *d
         if (peer->state == CQ_OPEN && peer->rank != wire->rank)
             cq_wire_post(wire, peer, frame, data, NULL);
     }
+}
+
+/* ---- Through the port ---- */
+
+static void testify(const struct cq_wire *wire, int connection) {
+    const struct cq_group *group = wire->group;
+    struct cq_testimony testimony;
+    int count = 0;
+    for (; count < group->size; count++)
+        testimony.page[count] = cq_diary_copy(&cq_member(group, count)->diary, group->name[count]);
+    for (int rank = 0; rank < wire->size && count < CQ_MAX_RANKS; rank++) {
+        const struct cq_diary_series heard = cq_diary_read(&wire->heard[rank]);
+        if (heard.count)
+            testimony.page[count++] = (struct cq_diary_page){rank, CQ_FROM_HEARSAY, .collectives = heard};
+    }
+    while (count < CQ_MAX_RANKS)
+        testimony.page[count++] = (struct cq_diary_page){-1};
+    if (cq_net_write(connection, &(unsigned char){CQ_IS_MEMBER | CQ_HAS_BULLETIN}, 1, 0))
+        cq_net_write(connection, &testimony, sizeof testimony, 0);
+}
+
+void cq_wire_answer_errand(struct cq_wire *wire, int connection, int purpose) {
+    struct cq_group *group = wire->group;
+    if (purpose == CQ_ASKS_FOR_DIARIES)
+        testify(wire, connection);
+    if (purpose == CQ_DROPS_RANK || purpose == CQ_DROPS_HOST) {
+        group->board->dropped |=
+            purpose == CQ_DROPS_HOST ? cq_all_ranks(group->size) : cq_rank_bit(group->rank);
+        cq_raise_dropped(group);
+    }
+    cq_close(&connection);
+}
+
+void cq_wire_examine(void *context, struct cq_laggards *late) {
+    struct cq_wire *wire = context;
+    hear_port_first(wire);
+    cq_inquest_hold(
+        (struct cq_bulletins){wire->group, wire->rank, wire->size, 0, wire->port, &wire->id, wire->cards},
+        late);
 }
 
 /* ---- Absence ---- */
@@ -42,6 +89,7 @@ void cq_wire_note_absence(struct cq_wire *wire, int rank, enum cq_presence prese
 }
 
 static void blame(struct cq_wire *wire, int rank, const char *call) {
+    hear_port_first(wire);
     cq_raise_named_gone(wire->group, rank, wire->presence[rank] == CQ_LEFT, call);
 }
 
@@ -183,5 +231,6 @@ void cq_wire_heed_fault(struct cq_wire *wire) {
         return;
     wire->has_failed = true;
     cq_wire_fail_all(wire, fault->status);
-    cq_wire_tell_all(wire, (struct cq_frame){CQ_FAULT_NOTE, .length = sizeof *fault}, fault);
+    cq_wire_tell_all(wire, (struct cq_frame){CQ_FAULT_NOTE, .length = sizeof *fault},
+                     cq_recorded_fault(wire->group));
 }

@@ -152,8 +152,10 @@ static void fill(struct cq_peer *peer, struct cq_transfer *receive) {
 static void begin_message(struct cq_wire *wire, struct cq_peer *peer) {
     const struct cq_frame *frame = &peer->frame;
     const cliq_envelope envelope = {peer->rank, frame->tag, frame->bytes};
-    if (frame->is_of_call)
+    if (frame->is_of_call) {
+        wire->heard[peer->rank] = (struct cq_diary_series){(uint64_t)frame->tag, frame->call};
         cq_wire_compare_call(wire, peer->rank, frame->tag, frame->call);
+    }
     if (cq_fault(wire->group))
         return;
     struct cq_transfer *receive =

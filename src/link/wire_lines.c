@@ -12,6 +12,7 @@
 #define REDIAL_PAUSE (2 * CQ_MILLISECOND)
 /* For a fault to come round by other lines. */
 #define NEWS_TIME CQ_SECOND
+#define LOCK_TIME (10 * CQ_MILLISECOND)
 /* A card may acknowledge data just before its completion shows. */
 #define LAST_WORDS_TIME (2 * CQ_MILLISECOND)
 
@@ -153,7 +154,7 @@ static void open_line(struct cq_wire *wire, struct cq_peer *peer) {
     cq_wire_watch(wire, peer, EPOLLIN);
     if (wire->has_failed && cq_fault(wire->group))
         cq_wire_post(wire, peer, (struct cq_frame){CQ_FAULT_NOTE, .length = sizeof(cliq_fault)},
-                     cq_fault(wire->group), NULL);
+                     cq_recorded_fault(wire->group), NULL);
     if (wire->is_closed)
         cq_wire_post(wire, peer, (struct cq_frame){CQ_FAREWELL, .tag = wire->was_freed}, NULL, NULL);
     cq_wire_write(wire, peer);
@@ -205,11 +206,27 @@ static void hear_answer(struct cq_wire *wire, struct cq_peer *peer) {
         plan_redial(wire, peer, CQ_REDIALLING, REDIAL_PAUSE);
 }
 
+/* Whoever has the lock may be waiting for the port. TSan knows no lock that is timed by a steadier clock. */
+static bool lock_soon(struct cq_wire *wire) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    const struct timespec until =
+        cq_timespec((uint64_t)now.tv_sec * CQ_SECOND + (uint64_t)now.tv_nsec + LOCK_TIME);
+    return pthread_mutex_timedlock(&wire->lock, &until) == 0;
+}
+
 bool cq_wire_answer(void *context, int connection, const struct cq_call_card *card) {
     struct cq_wire *wire = context;
-    if (card->to != wire->rank || card->from < 0 || card->from >= wire->size || card->from == wire->rank)
+    if (card->to == wire->rank && card->from < 0) {
+        cq_wire_answer_errand(wire, connection, card->from);
+        return true;
+    }
+    if (card->to != wire->rank || card->from >= wire->size || card->from == wire->rank)
         return false;
-    pthread_mutex_lock(&wire->lock);
+    if (!lock_soon(wire)) { /* the caller tries again */
+        cq_close(&connection);
+        return true;
+    }
     struct cq_peer *peer = wire->is_closed ? NULL : find_or_add(wire, card->from);
     const bool is_taken = peer && peer->state != CQ_ENDED;
     if (is_taken && (peer->state == CQ_OPEN || peer->state == CQ_GREETING ||

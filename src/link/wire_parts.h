@@ -151,12 +151,15 @@ struct cq_wire {
     const struct cq_region *pipes;
     struct cq_port_user port_user;
     struct cq_chore chore;
+    struct cq_examiner examiner;
     size_t credit, eager_most;
 
     pthread_mutex_t lock;
     struct cq_peer **peer; /* by rank; NULL until needed */
     struct cq_peer *peers;
     uint8_t *presence; /* by rank */
+    struct cq_diary_series
+        *heard; /* by rank: its latest collective to reach this one; the port reads it too */
     int first_crashed, absent;
     bool is_set_up, has_failed, is_closed, was_freed;
     struct cq_matching matching[2]; /* the program's, and the collectives' */
@@ -310,6 +313,10 @@ void cq_wire_fail_all(struct cq_wire *wire, cliq_status status);
 void cq_wire_tell_all(struct cq_wire *wire, struct cq_frame frame, const void *data);
 /* Raises what a peer has reported. */
 void cq_wire_adopt_fault(struct cq_wire *wire, const void *bytes);
+/* These two need no lock. The first answers the port's calls that ask for no line. The second is the group's
+ * examiner, and waits. `context` is the wire. */
+void cq_wire_answer_errand(struct cq_wire *wire, int connection, int purpose);
+void cq_wire_examine(void *context, struct cq_laggards *late);
 /* Raises the thread's error as this rank's fault. */
 void cq_wire_raise_own(struct cq_wire *wire, cliq_status status);
 struct cq_phrase cq_wire_call_phrase(const struct cq_wire *wire);

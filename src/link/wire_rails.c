@@ -155,7 +155,7 @@ void cq_wire_check_rails(struct cq_wire *wire, struct cq_peer *peer, uint64_t no
     }
     if (peer->broken_since && !peer->pipes.in && cq_fault(wire->group) && peer->fd != CQ_NO_FD &&
         !peer->has_told_on_socket) {
-        cq_net_write(peer->fd, cq_fault(wire->group), sizeof(cliq_fault), 0);
+        cq_net_write(peer->fd, cq_recorded_fault(wire->group), sizeof(cliq_fault), 0);
         peer->has_told_on_socket = true;
     }
 }

@@ -92,11 +92,15 @@ static void take_part(void) {
     const cliq_options options = {sizeof options,
                                   trial->harm == STOP ? campaign->short_timeout : LONG_TIMEOUT};
     cliq_comm *comm = NULL;
-    if (trial->harm == FAIL_CALL && is_victim)
+    if (trial->failing_call && is_victim)
         campaign->fail_call(trial->failing_call, &trial->call_has_failed);
     cliq_status status = cliq_comm_create(&trial->id, rank, trial->size, &options, &comm);
     trial->created += status == CLIQ_OK;
     trial->joined++;
+    if (trial->harm == KILL && trial->failing_call) {
+        campaign->fail_call(0, NULL);
+        REQUIRE(status == CLIQ_OK || strstr(cliq_last_error(), rank_text(__builtin_ctzll(trial->victims))));
+    }
     for (int round = 0; status == CLIQ_OK; round++) {
         const int odd_step = round == 0 ? (int)(trial->seed % (uint64_t)trial->steps) : -1;
         const struct workload workload = {trial->seed * MOST_ROUNDS + (uint64_t)round,
@@ -183,7 +187,7 @@ static void await_moment(int victim, uint64_t *state) {
 }
 
 static void do_harm(uint64_t *state) {
-    if (trial->harm == ABORT || trial->harm == DISAGREE || trial->harm == FAIL_CALL)
+    if (trial->harm == ABORT || trial->harm == DISAGREE || trial->failing_call)
         return;
     /* A desk cannot know of a rank that dies before it calls. */
     while (getenv("TEST_HOSTS") && trial->harm == KILL && trial->joined < trial->size)
@@ -344,4 +348,14 @@ void fail_each_call(const struct campaign *chosen, int victim, bool over_tcp) {
         REQUIRE(trial->over_tcp || trial->created != 1); /* over TCP, a later fault can overtake set-up */
     } while (trial->call_has_failed);
     CHECK(call > 40 && trial->errors == 0);
+}
+
+void die_at_each_call(const struct campaign *chosen, int victim) {
+    long call = 0;
+    begin(chosen);
+    do {
+        *trial = (struct trial){1, KILL, 4, 1, false, 1U << victim, ++call};
+        run_trial(&(uint64_t){0});
+    } while (trial->call_has_failed);
+    CHECK(call > 20 && trial->errors == 0);
 }

@@ -16,7 +16,7 @@ struct campaign {
     void (*audit)(void (*take_part)(void));
     /* If set, it runs once in each process, and a process that survives a trial serves in the next. */
     void (*prepare)(int rank);
-    /* For FAIL_CALL; as in failing.h. */
+    /* For the two below; as in failing.h. */
     void (*fail_call)(long nth, atomic_bool *has_failed);
     int trials, most_ranks, most_steps;
     double short_timeout; /* of a trial with a stopped rank */
@@ -27,3 +27,5 @@ struct campaign {
 void run_campaign(const struct campaign *chosen);
 /* On one of two ranks, in making a communicator, a window, a duplicate and a shrunken one. */
 void fail_each_call(const struct campaign *chosen, int victim, bool over_tcp);
+/* Kills one of four ranks at each of its calls in making a communicator on several hosts. */
+void die_at_each_call(const struct campaign *chosen, int victim);

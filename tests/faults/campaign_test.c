@@ -1,4 +1,6 @@
 /* The campaign on host memory, and the failure of each call to the system in turn. */
+#include <stdlib.h>
+
 #include "faults/campaign.h"
 #include "faults/failing.h"
 #include "support/ranks.h"
@@ -35,4 +37,15 @@ static void fail_in_one_way(struct rank *way) {
 /* On either rank, in shared memory and over TCP. The four mostly wait, so they run side by side. */
 TEST(each_allocation_and_system_call_fails_in_turn) {
     RUN(4, fail_in_one_way, .by_hand = true);
+}
+
+static void die_as_one_rank(struct rank *victim) {
+    struct campaign campaign = on_host();
+    campaign.fail_call = die_at_call;
+    die_at_each_call(&campaign, victim->rank);
+}
+
+TEST(a_death_at_each_point_of_set_up_is_named_on_all_hosts) {
+    CHECK_THAT(getenv("TEST_HOSTS"), "this case runs under tests/on-hosts");
+    RUN(4, die_as_one_rank, .by_hand = true);
 }

@@ -2,16 +2,26 @@
 
 #include <errno.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdbool.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 
 static atomic_long countdown, allocations, threads;
+static atomic_long fatal_call;
 static atomic_bool *witness;
+static bool is_fatal;
 
 void fail_call(long nth, atomic_bool *has_failed) {
     witness = nth ? has_failed : witness;
     countdown = nth;
+}
+
+void die_at_call(long nth, atomic_bool *has_failed) {
+    fail_call(0, NULL);
+    witness = nth ? has_failed : witness;
+    is_fatal = true;
+    fatal_call = nth;
 }
 
 struct holdings holdings(void) {
@@ -22,6 +32,8 @@ static bool is_due(void) {
     if (countdown <= 0 || atomic_fetch_sub(&countdown, 1) != 1)
         return false;
     *witness = true;
+    if (is_fatal)
+        raise(SIGKILL);
     errno = ENOMEM;
     return true;
 }
@@ -74,6 +86,14 @@ WRAP(pthread_create, int,
 WRAP(pthread_join, int, (pthread_t thread, void **result)) {
     threads--;
     return __real_pthread_join(thread, result);
+}
+
+WRAP(send, ssize_t, (int socket, const void *data, size_t bytes, int flags)) {
+    const ssize_t sent = __real_send(socket, data, bytes, flags);
+    const long nth = atomic_exchange(&fatal_call, 0);
+    if (nth)
+        countdown = nth;
+    return sent;
 }
 
 /* clang-format off */

@@ -7,6 +7,10 @@
  * none fails. */
 void fail_call(long nth, atomic_bool *has_failed);
 
+/* Likewise, but kills the process there. It counts from the first TCP message, before which no other host can
+ * know of the rank. */
+void die_at_call(long nth, atomic_bool *has_failed);
+
 struct holdings {
     long allocations, threads;
 };

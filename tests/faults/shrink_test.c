@@ -123,8 +123,7 @@ static void drop_the_silent(struct rank *self) {
     if (self->rank == stall->silent) {
         stall->pid = getpid();
         raise(SIGSTOP);
-        if (!uses_network())
-            EXPECT(cliq_barrier(self->comm, CLIQ_NOW), CLIQ_ERR_ABORTED, "without this rank");
+        EXPECT(cliq_barrier(self->comm, CLIQ_NOW), CLIQ_ERR_ABORTED, "without this rank");
         EXPECT(cliq_comm_shrink(self->comm, NULL, 0, NULL, &rest), CLIQ_ERR_ABORTED, "without this rank");
         EXPECT(cliq_barrier(self->comm, CLIQ_NOW), CLIQ_ERR_ABORTED, "without this rank");
         stall->finished++;
@@ -132,6 +131,7 @@ static void drop_the_silent(struct rank *self) {
     }
     while (!stall->pid)
         sleep_for(0.001);
+    await_stop(stall->pid);
     EXPECT(cliq_comm_shrink(self->comm, NULL, 0, &(cliq_options){sizeof(cliq_options), 0.5}, &rest),
            CLIQ_ERR_TIMEOUT, rank_text(stall->silent), "drop");
     CHECK(!rest);
@@ -149,6 +149,54 @@ TEST(a_majority_drops_a_silent_rank_that_one_of_them_lists) {
     for (int silent = 0; silent < 4; silent += 3) {
         *stall = (struct stall){silent};
         RUN(4, drop_the_silent, .data = stall);
+    }
+}
+
+struct exile {
+    uint64_t ranks;
+    _Atomic pid_t pid[5];
+    atomic_int finished;
+};
+
+/* The exiles are stopped within a call or before it, and older news waits for them when they return. */
+static void drop_exiles(struct rank *self) {
+    struct exile *exile = self->data;
+    int drop[5];
+    int count = 0;
+    for (int rank = 0; rank < self->size; rank++) {
+        if (exile->ranks >> rank & 1)
+            drop[count++] = rank;
+    }
+    if (exile->ranks >> self->rank & 1) {
+        exile->pid[self->rank] = getpid();
+        if (self->rank % 2)
+            raise(SIGSTOP);
+        EXPECT(cliq_barrier(self->comm, CLIQ_NOW), CLIQ_ERR_ABORTED, "without this rank");
+        exile->finished++;
+        return;
+    }
+    for (int i = 0; i < count; i++) {
+        while (!exile->pid[drop[i]])
+            sleep_for(0.001);
+        if (self->rank == 0 && drop[i] % 2 == 0)
+            kill(exile->pid[drop[i]], SIGSTOP);
+        await_stop(exile->pid[drop[i]]);
+    }
+    cliq_comm_abort(self->comm, 1, "older news", 0);
+    shrink_to(self, drop, (size_t)count, 0x1f & ~exile->ranks);
+    OK(cliq_comm_free(self->comm));
+    self->comm = NULL;
+    const bool is_last = ++exile->finished == self->size - count;
+    for (int i = 0; is_last && i < count; i++)
+        kill(exile->pid[drop[i]], SIGCONT);
+}
+
+/* On several hosts: a rank with a neighbour that stays, and then a whole host. */
+TEST(a_dropped_rank_that_returns_hears_that_first) {
+    struct exile *exile = allocate_shared(sizeof *exile);
+    for (int turn = 0; turn < 6; turn++) {
+        *exile = (struct exile){turn % 2 ? 0x18 : 0x10};
+        RUN(5, drop_exiles, .data = exile);
     }
 }
 

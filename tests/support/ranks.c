@@ -1,6 +1,7 @@
 #include "support/ranks.h"
 
 #include <fcntl.h>
+#include <glob.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -24,6 +25,27 @@ const char *rank_text(int rank) {
     static _Thread_local char text[32];
     snprintf(text, sizeof text, "rank %d", rank);
     return text;
+}
+
+static bool is_stopped(pid_t pid) {
+    char text[512];
+    glob_t threads;
+    bool are_all = true;
+    snprintf(text, sizeof text, "/proc/%d/task/*/stat", pid);
+    CHECK(glob(text, 0, NULL, &threads) == 0);
+    for (size_t i = 0; i < threads.gl_pathc; i++) {
+        FILE *file = fopen(threads.gl_pathv[i], "re");
+        are_all &= file && fgets(text, sizeof text, file) && strstr(text, ") T ");
+        if (file)
+            fclose(file);
+    }
+    globfree(&threads);
+    return are_all;
+}
+
+void await_stop(pid_t pid) {
+    for (const double start = seconds_now(); !is_stopped(pid); sleep_for(0.001))
+        CHECK(seconds_now() - start < 60);
 }
 
 int host_of(int rank, int size) {

@@ -1,6 +1,8 @@
 /* Running a function as every rank of a job. */
 #pragma once
 
+#include <sys/types.h>
+
 #include "support/harness.h"
 
 struct rank {
@@ -31,6 +33,9 @@ void run_job(struct job job);
 int host_of(int rank, int size);
 /* Moves the calling thread to one of those hosts. */
 void move_to_host(int host);
+
+/* Returns once a signal has stopped all of a process's threads. */
+void await_stop(pid_t pid);
 
 /* "rank 3", in a buffer that lasts until the thread's next call. */
 const char *rank_text(int rank);

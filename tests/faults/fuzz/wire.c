@@ -26,8 +26,9 @@ void fuzz_wire(struct input input) {
     wire->first_crashed = wire->bell = -1;
     wire->peer = (struct cq_peer **)calloc(RANKS, sizeof *wire->peer);
     wire->presence = calloc(RANKS, 1);
+    wire->heard = calloc(RANKS, sizeof *wire->heard);
     wire->epoll = epoll_create1(0);
-    MUST(wire->peer && wire->presence &&
+    MUST(wire->peer && wire->presence && wire->heard &&
          epoll_ctl(wire->epoll, EPOLL_CTL_ADD, pair[0], &(struct epoll_event){EPOLLIN, {peer}}) == 0);
     wire->peers = wire->peer[1] = peer;
 
