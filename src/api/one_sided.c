@@ -4,6 +4,7 @@
 
 #include "api/dispatch.h"
 #include "api/window.h"
+#include "boot/trace.h"
 
 /* ---- Checks ---- */
 
@@ -114,7 +115,7 @@ static cliq_status start(cliq_comm *comm, struct cq_access *access, cliq_when wh
 }
 
 /* The target has been checked. */
-static cliq_status run(cliq_win *win, struct cq_access *access, cliq_when when) {
+static cliq_status run_untraced(cliq_win *win, struct cq_access *access, cliq_when when) {
     cliq_comm *comm = win->comm;
     access->exposure = &win->exposure;
     if (when.kind == CLIQ_WHEN_STREAM && !comm->has_streams)
@@ -135,6 +136,26 @@ static cliq_status run(cliq_win *win, struct cq_access *access, cliq_when when) 
     const cliq_status status = start(comm, access, when);
     cq_count_use(access, -1);
     return status;
+}
+
+_Static_assert(CQ_TRACED_PUT_SIGNAL == CQ_AWAIT_SIGNAL + CQ_SIGNAL &&
+                   CQ_TRACED_PUT_NOTICE == CQ_AWAIT_SIGNAL + CQ_NOTICE,
+               "the trace names accesses in this order");
+
+static void trace_access(struct cq_trace *trace, const struct cq_access *access, enum cq_traced_kind kind) {
+    const unsigned what = access->trailer ? CQ_AWAIT_SIGNAL + access->trailer : access->kind;
+    struct cq_signature call = {0, cq_traced_access(what, access->transfer.peer)};
+    for (size_t i = 0; i < access->count; i++)
+        call.count += access->pieces[i].bytes;
+    cq_trace_begin(trace, (struct cq_traced){kind, call});
+}
+
+static cliq_status run(cliq_win *win, struct cq_access *access, cliq_when when) {
+    struct cq_trace *trace = win->comm->group.trace;
+    const bool blocks = when.kind == CLIQ_WHEN_NOW;
+    if (CQ_UNLIKELY(trace))
+        trace_access(trace, access, blocks ? CQ_TRACED_ACCESS : CQ_TRACED_POSTED_ACCESS);
+    return cq_trace_end(blocks ? trace : NULL, run_untraced(win, access, when));
 }
 
 /* For a call with one piece. `name` is that of the target's argument. */
@@ -237,8 +258,12 @@ static cliq_status wait_signal(cliq_win *win, int from, int channel, double seco
     CQ_TRY(check_channel(channel));
     CQ_TRY(cq_check_seconds(seconds));
     struct cq_access wait = {{.peer = from}, CQ_AWAIT_SIGNAL, &win->exposure, .label = (uint32_t)channel};
-    if (when.kind == CLIQ_WHEN_NOW)
-        return cq_signal_await(&win->comm->one_sided, &wait, cq_span(seconds), cq_span(seconds) != CQ_NEVER);
+    if (when.kind == CLIQ_WHEN_NOW) {
+        struct cq_trace *trace = win->comm->group.trace;
+        trace_access(trace, &wait, CQ_TRACED_ACCESS);
+        return cq_trace_end(trace, cq_signal_await(&win->comm->one_sided, &wait, cq_span(seconds),
+                                                   cq_span(seconds) != CQ_NEVER));
+    }
     CQ_REQUIRE(seconds == CLIQ_FOREVER,
                "seconds is %g, but only a call that blocks takes a time; give CLIQ_FOREVER", seconds);
     return run(win, &wait, when);
@@ -252,7 +277,9 @@ static cliq_status wait_notice(cliq_comm *comm, double seconds, int *from, uint3
     CQ_REQUIRE(comm, "comm is NULL");
     CQ_REQUIRE(notice, "notice is NULL");
     CQ_TRY(cq_check_seconds(seconds));
-    return cq_notice_await(&comm->one_sided, cq_span(seconds), from, notice);
+    cq_trace_begin(comm->group.trace,
+                   (struct cq_traced){CQ_TRACED_ACCESS, {0, cq_traced_access(CQ_TRACED_WAIT_NOTICE, -1)}});
+    return cq_trace_end(comm->group.trace, cq_notice_await(&comm->one_sided, cq_span(seconds), from, notice));
 }
 
 cliq_status cliq_wait_notice(cliq_comm *comm, double seconds, int *from, uint32_t *notice) {

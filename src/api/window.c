@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "api/window.h"
+#include "boot/trace.h"
 
 /* These two are called under the communicator's lock. */
 static void destroy(cliq_win *win) {
@@ -43,12 +44,16 @@ static cliq_status prepare(cliq_comm *comm, cliq_space space, cliq_win **win) {
     return cq_directory_make_room(&comm->windows);
 }
 
+/* `options` is NULL for the program's own memory. */
+static struct cq_signature signature_of(size_t bytes, cliq_space space, const cliq_win_options *options) {
+    const enum cq_kind kind = space == CLIQ_HOST ? CQ_HOST_WINDOW : CQ_DEVICE_WINDOW;
+    return cq_with_root(cq_signature(kind, options ? bytes : 0, 0, 0),
+                        options ? (int)options->flags : CQ_OWN_MEMORY);
+}
+
 static cliq_status create_region(cliq_comm *comm, size_t bytes, cliq_space space, uint64_t flags,
                                  cliq_status own, struct cq_region *region) {
-    const enum cq_kind kind = space == CLIQ_HOST ? CQ_HOST_WINDOW : CQ_DEVICE_WINDOW;
     const struct cq_reach *reach = &comm->reach;
-    *region = CQ_NO_REGION;
-    CQ_TRY(cq_comm_begin(comm, cq_with_root(cq_signature(kind, bytes, 0, 0), (int)flags)));
     if (space == CLIQ_HOST)
         return cq_region_create_host(region, &comm->mailbox, bytes, own);
     if (comm->spread) {
@@ -61,12 +66,6 @@ static cliq_status create_region(cliq_comm *comm, size_t bytes, cliq_space space
                                     : cq_region_create_device(region, reach, bytes, use, own);
 }
 
-static cliq_status agree_to_register(cliq_comm *comm, cliq_status own) {
-    CQ_TRY(cq_comm_begin(comm, cq_with_root(cq_signature(CQ_HOST_WINDOW, 0, 0, 0), CQ_OWN_MEMORY)));
-    return cq_agree(&comm->group, own);
-}
-
-/* `options` is NULL for the program's own memory. */
 static cliq_status create_together(cliq_comm *comm, struct cq_exposed what, cliq_space space,
                                    const cliq_win_options *options, cliq_win **result) {
     pthread_mutex_lock(&comm->lock);
@@ -76,9 +75,11 @@ static cliq_status create_together(cliq_comm *comm, struct cq_exposed what, cliq
     cliq_win *win;
     struct cq_region region = CQ_NO_REGION;
     const cliq_status own = prepare(comm, space, &win);
-    cliq_status verdict = cq_comm_share_verdict(
-        comm, options ? create_region(comm, what.bytes, space, options->flags, own, &region)
-                      : agree_to_register(comm, own));
+    cliq_status verdict = cq_comm_begin(comm, signature_of(what.bytes, space, options));
+    if (verdict == CLIQ_OK)
+        verdict = cq_comm_share_verdict(
+            comm, options ? create_region(comm, what.bytes, space, options->flags, own, &region)
+                          : cq_agree(&comm->group, own));
     if (!win) {
         cq_region_destroy(&region);
         return verdict;
@@ -98,6 +99,16 @@ static cliq_status create_together(cliq_comm *comm, struct cq_exposed what, cliq
     comm->references++;
     *result = win;
     return CLIQ_OK;
+}
+
+static cliq_status run_creation(cliq_comm *comm, struct cq_exposed what, cliq_space space,
+                                const cliq_win_options *options, cliq_win **win) {
+    CQ_TRY(cq_collective_begin(comm));
+    cq_trace_begin(comm->group.trace,
+                   (struct cq_traced){CQ_TRACED_COLLECTIVE, signature_of(what.bytes, space, options),
+                                      cq_collective_number(comm->group.diary) + 1});
+    return cq_collective_end(
+        comm, cq_trace_end(comm->group.trace, create_together(comm, what, space, options, win)));
 }
 
 static cliq_status fail_several_hosts(const char *what) {
@@ -122,10 +133,7 @@ static cliq_status win_create(cliq_comm *comm, size_t bytes, cliq_space space, c
         return fail_several_hosts("a window from NVSHMEM");
     if (space == CLIQ_DEVICE && !comm->has_streams)
         return cq_fail_no_streams(comm);
-    CQ_TRY(cq_collective_begin(comm));
-    return cq_collective_end(
-        comm,
-        create_together(comm, (struct cq_exposed){.bytes = bytes, options.rdma_ports}, space, &options, win));
+    return run_creation(comm, (struct cq_exposed){.bytes = bytes, options.rdma_ports}, space, &options, win);
 }
 
 cliq_status cliq_win_create(cliq_comm *comm, size_t bytes, cliq_space space, const cliq_win_options *options,
@@ -146,9 +154,8 @@ static cliq_status win_register(cliq_comm *comm, void *memory, size_t bytes, con
     if (comm->gpu)
         CQ_TRY(cq_buffer_inspect(comm->gpu, &comm->windows, "memory", memory, bytes,
                                  &(struct cq_device_buffer){0}));
-    CQ_TRY(cq_collective_begin(comm));
-    const struct cq_exposed what = {NULL, memory, bytes, options.rdma_ports};
-    return cq_collective_end(comm, create_together(comm, what, CLIQ_HOST, NULL, win));
+    return run_creation(comm, (struct cq_exposed){NULL, memory, bytes, options.rdma_ports}, CLIQ_HOST, NULL,
+                        win);
 }
 
 cliq_status cliq_win_register(cliq_comm *comm, void *memory, size_t bytes, const cliq_win_options *options,

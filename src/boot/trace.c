@@ -70,17 +70,30 @@ static void append_text(struct cq_trace *trace) {
         (void)!pwrite(trace->fd, ending, ending_bytes, at);
 }
 
+static struct cq_phrase access_phrase(uint64_t access) {
+    static const char *const openings[] = {"put(to",           "get(from",     "fetch_add(at",
+                                           "fetch_replace(at", "flush(to",     "wait_signal(from",
+                                           "put_signal(to",    "put_notice(to"};
+    const int peer = (int32_t)access;
+    if (access >> 32 == CQ_TRACED_WAIT_NOTICE)
+        return cq_phrase("wait_notice");
+    return cq_phrase("%s %s)", openings[access >> 32],
+                     peer < 0 ? "all ranks" : cq_phrase("rank %d", peer).text);
+}
+
 static struct cq_phrase name_of(const struct cq_traced *what) {
     switch (what->kind) {
     case CQ_TRACED_COLLECTIVE: return cq_signature_phrase(what->call);
     case CQ_TRACED_QUEUEING: return cq_phrase("queue %s", cq_signature_phrase(what->call).text);
+    case CQ_TRACED_ACCESS:
+    case CQ_TRACED_POSTED_ACCESS: return access_phrase(what->call.what);
     case CQ_TRACED_SHRINK: return cq_phrase("comm_shrink");
     default: return cq_message_phrase(what->call.what);
     }
 }
 
 static struct cq_phrase details_of(const struct cq_trace *trace, const struct cq_traced *what) {
-    const bool is_message = what->kind == CQ_TRACED_MESSAGE || what->kind == CQ_TRACED_POSTING;
+    const bool is_message = what->kind >= CQ_TRACED_MESSAGE && what->kind <= CQ_TRACED_POSTED_ACCESS;
     if (what->kind == CQ_TRACED_END)
         return cq_phrase("\"status\":\"%s\"", cliq_status_name((cliq_status)what->number));
     return cq_phrase("\"communicator\":\"%08" PRIx32 "\",\"rank\":%d,\"%s\":%" PRIu64, trace->communicator,
@@ -94,12 +107,13 @@ static void flush(struct cq_trace *trace) {
     for (const struct event *event = trace->event; event < trace->event + trace->events; event++) {
         const struct cq_traced *what = &event->what;
         const bool ends = what->kind == CQ_TRACED_END;
+        const bool is_mark = what->kind == CQ_TRACED_POSTING || what->kind == CQ_TRACED_POSTED_ACCESS;
         trace->length += (size_t)snprintf(
             trace->text + trace->length, LONGEST_LINE,
             ",\n{\"ph\":\"%c\",%s\"pid\":%d,\"tid\":%d,\"ts\":%" PRIu64 ".%03" PRIu64 ",\"args\":{%.100s}}",
-            ends                              ? 'E'
-            : what->kind == CQ_TRACED_POSTING ? 'i'
-                                              : 'B',
+            ends      ? 'E'
+            : is_mark ? 'i'
+                      : 'B',
             ends ? "" : cq_phrase("\"name\":\"%.150s\",", name_of(what).text).text, pid, event->thread,
             event->time / CQ_MICROSECOND, event->time % CQ_MICROSECOND, details_of(trace, what).text);
     }

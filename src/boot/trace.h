@@ -11,12 +11,22 @@ struct cq_traced {
         CQ_TRACED_QUEUEING, /* of a collective on a stream */
         CQ_TRACED_MESSAGE,
         CQ_TRACED_POSTING, /* of a message in the background or on a stream; it has no end */
+        CQ_TRACED_ACCESS,
+        CQ_TRACED_POSTED_ACCESS, /* in the background or on a stream; it has no end */
         CQ_TRACED_SHRINK,
         CQ_TRACED_END,
     } kind;
-    struct cq_signature call; /* for a message, its bytes and its cq_diary_message */
+    struct cq_signature call; /* for a message, its bytes and its cq_diary_message; an access is alike */
     uint64_t number;          /* for an end, the status */
 };
+
+/* In the order of enum cq_access_kind, and then these. */
+enum { CQ_TRACED_PUT_SIGNAL = 6, CQ_TRACED_PUT_NOTICE, CQ_TRACED_WAIT_NOTICE };
+
+/* `peer` is -1 for all ranks, or any. */
+CQ_INLINE uint64_t cq_traced_access(unsigned what, int peer) {
+    return (uint64_t)what << 32 | (uint32_t)peer;
+}
 
 struct cq_trace;
 

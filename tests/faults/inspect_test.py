@@ -187,6 +187,14 @@ class Trace(Case):
             }
             self.assertTrue(self.calls() == wanted)
 
+    def test_windows_and_one_sided_calls(self):
+        self.succeeds(CLIQ, "run", "-n", 2, STUCK, "windows", env=self.env)
+        names = ["win_create(64 bytes, host)", "win_register", "put(to rank 1)", "put_signal(to rank 1)"]
+        names += ["wait_signal(from rank 1)", "put_notice(to rank 1)", "wait_notice", "get(from rank 1)"]
+        names += ["fetch_add(at rank 1)", "fetch_replace(at rank 1)", "flush(to all ranks)"]
+        wanted = [[name] if name.startswith("put(") else [name, "CLIQ_OK"] for name in names]
+        self.assertEqual(self.calls()["rank 0"][: len(names)], wanted)
+
     def test_a_job_that_hangs_shows_where(self):
         with scene("circle", 2, self.env):
             self.assertTrue(wait_until(lambda: self.path.read_text().count("tag 7") == 2))

@@ -14,6 +14,28 @@ static void must(cliq_status status) {
     exit(9);
 }
 
+static void use_windows(cliq_comm *world) {
+    const int other = 1 - cliq_rank(world);
+    uint64_t word = 0;
+    cliq_win *win, *own;
+    cliq_request *request;
+    must(cliq_win_create(world, 64, CLIQ_HOST, NULL, &win));
+    must(cliq_win_register(world, &word, sizeof word, NULL, &own));
+    must(cliq_put(win, &word, 1, other, 0, cliq_async(&request)));
+    must(cliq_wait(&request, CLIQ_FOREVER));
+    must(cliq_put_signal(win, &word, 1, other, 1, 0, CLIQ_NOW));
+    must(cliq_wait_signal(win, other, 0, CLIQ_FOREVER, CLIQ_NOW));
+    must(cliq_put_notice(win, &word, 1, other, 2, 0, CLIQ_NOW));
+    must(cliq_wait_notice(world, CLIQ_FOREVER, NULL, &(uint32_t){0}));
+    must(cliq_get(win, &word, 1, other, 3, CLIQ_NOW));
+    must(cliq_fetch_add(win, other, 8, 1, NULL, CLIQ_NOW));
+    must(cliq_fetch_replace(win, other, 8, 1, NULL, CLIQ_NOW));
+    must(cliq_flush(win, CLIQ_ALL_RANKS, CLIQ_NOW));
+    must(cliq_barrier(world, CLIQ_NOW));
+    must(cliq_win_free(win));
+    must(cliq_win_free(own));
+}
+
 int main(int argc, char **argv) {
     const char *scene = argc > 1 ? argv[1] : "";
     cliq_comm *world;
@@ -22,6 +44,8 @@ int main(int argc, char **argv) {
     must(cliq_init(NULL, &world));
     const int rank = cliq_rank(world);
     const int size = cliq_size(world);
+    if (strcmp(scene, "windows") == 0)
+        use_windows(world);
     for (int i = strcmp(scene, "busy") == 0 ? 3000 : 2; i > 0; i--)
         must(cliq_allreduce(world, numbers, numbers, 4, CLIQ_F32, CLIQ_SUM, CLIQ_NOW));
     printf("%d %d\n", rank, getpid());
