@@ -141,7 +141,7 @@ static cliq_status accept_letter(struct cq_mailbox *mailbox, struct cq_letter **
     return status == CLIQ_PENDING ? CQ_FAIL(CLIQ_ERR_SYSTEM, "a letter was sent but never arrived") : status;
 }
 
-static cliq_status take(struct transfer *transfer) {
+static cliq_status take_letter(struct transfer *transfer) {
     struct cq_letter **link = &transfer->mailbox->waiting;
     for (;; link = &(*link)->next) {
         while (!*link)
@@ -167,7 +167,7 @@ static cliq_status take_and_count(struct transfer *transfer) {
     _Atomic uint32_t *sent = &own->letters_sent[transfer->channel][transfer->peer];
     _Atomic uint32_t *taken = &own->letters_taken[transfer->channel][transfer->peer];
     pthread_mutex_lock(&transfer->mailbox->lock);
-    const cliq_status status = *sent != *taken ? take(transfer) : CLIQ_PENDING;
+    const cliq_status status = *sent != *taken ? take_letter(transfer) : CLIQ_PENDING;
     if (status == CLIQ_OK)
         ++*taken;
     pthread_mutex_unlock(&transfer->mailbox->lock);

@@ -1,6 +1,6 @@
 /* Targets for libFuzzer: all that takes bytes from a socket, an id or a setting. An input's first byte
  * chooses one. Each gives the right token, since a wrong one ends the parsing at once. Those for static
- * functions include their source file, and sockets are pairs within the process. */
+ * functions include their source file, and sockets stay within the process. */
 #pragma once
 
 #include <stdlib.h>
@@ -22,4 +22,5 @@ void close_pair(int pair[2]);
 #define MUST(condition) ((condition) ? (void)0 : abort())
 
 typedef void target(struct input input);
-target fuzz_settings, fuzz_ids, fuzz_desk, fuzz_star, fuzz_pmi, fuzz_port, fuzz_bulletins, fuzz_wire;
+target fuzz_settings, fuzz_ids, fuzz_desk, fuzz_star, fuzz_pmi, fuzz_port, fuzz_bulletins, fuzz_wire,
+    fuzz_mailbox, fuzz_notices, fuzz_visit, fuzz_inquest, fuzz_srun;

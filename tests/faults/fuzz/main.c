@@ -1,5 +1,6 @@
 #include <sys/socket.h>
 
+#include "base/parse.h"
 #include "base/settings.h"
 #include "boot/id.h"
 #include "fuzz.h"
@@ -36,6 +37,7 @@ void fuzz_settings(struct input input) {
     const uint64_t value = settings.value[choice % CQ_SETTING_COUNT];
     MUST(status == CLIQ_OK || (status == CLIQ_ERR_ARGUMENT && strstr(cq_error(), rule->name)));
     MUST(value == CQ_UNSET || (value >= rule->least && (!rule->most || value <= rule->most)));
+    cq_is_listed(strchr(variable, '=') + 1, "mlx5_0", choice / 128); /* as for interfaces and RDMA ports */
     unsetenv(rule->name);
 }
 
@@ -63,8 +65,9 @@ void fuzz_ids(struct input input) {
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t count);
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t count) {
-    static target *const targets[] = {fuzz_settings, fuzz_ids,  fuzz_desk,      fuzz_star,
-                                      fuzz_pmi,      fuzz_port, fuzz_bulletins, fuzz_wire};
+    static target *const targets[] = {fuzz_settings, fuzz_ids,       fuzz_desk, fuzz_star,    fuzz_pmi,
+                                      fuzz_port,     fuzz_bulletins, fuzz_wire, fuzz_mailbox, fuzz_notices,
+                                      fuzz_visit,    fuzz_inquest,   fuzz_srun};
     if (count > 0)
         targets[bytes[0] % CQ_COUNT_OF(targets)]((struct input){bytes + 1, count - 1});
     return 0;

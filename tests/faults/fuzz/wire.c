@@ -6,7 +6,9 @@
 
 enum { RANKS = 4, TRANSFERS = 4 };
 
-/* A peer's frames, while receives, a long send and a window wait for it. Every transfer ends. */
+/* A peer's frames, while receives, a long send and a window wait for it. Every transfer ends. The first
+ * byte may put the answer to a call and the greeting before them, or the fault that a line with rails gets.
+ */
 void fuzz_wire(struct input input) {
     static struct cq_board *board;
     MUST(board || (board = aligned_alloc(CQ_APART, cq_board_bytes(1))));
@@ -16,8 +18,11 @@ void fuzz_wire(struct input input) {
     struct cq_peer *peer = malloc(sizeof *peer);
     int pair[2];
     MUST(wire && peer);
+    uint8_t start;
+    take(&input, &start, 1);
     make_pair(SOCK_STREAM, input.bytes, input.left, pair);
-    *peer = (struct cq_peer){.rank = 1, .state = CQ_OPEN, .fd = pair[0], .watched_events = EPOLLIN};
+    *peer = (struct cq_peer){
+        .rank = 1, .state = start % 4 == 1 ? CQ_ASKING : CQ_OPEN, .fd = pair[0], .watched_events = EPOLLIN};
     wire->group = &group;
     wire->size = RANKS;
     wire->adapters = &(const struct cq_adapters){0};
@@ -43,7 +48,9 @@ void fuzz_wire(struct input input) {
         i == 0 ? cq_wire_start_send(wire, &transfers[i], false)
                : cq_wire_start_receive(wire, &transfers[i], i == 3, NULL);
     }
-    while (peer->state == CQ_OPEN)
+    while (start % 16 == 2 && cq_wire_hear_on_socket(wire, peer)) {
+    }
+    while (peer->state == CQ_OPEN || peer->state == CQ_ASKING || peer->state == CQ_GREETING)
         cq_wire_serve(wire);
     cq_wire_fail_all(wire, CLIQ_ERR_CANCELLED);
     for (int i = 0; i < TRANSFERS; i++) {
