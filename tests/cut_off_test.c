@@ -76,20 +76,37 @@ TEST(the_end_of_an_ids_maker_is_seen_by_ranks_that_never_reached_it) {
     RUN(2, call_in_vain, .by_hand = true, .data = id);
 }
 
+/* Ranks 0 and 1 share a host. Nothing moves on the quiet communicator. */
 static void sum_until_cut_off(struct rank *self) {
     static float buffer[400000];
+    cliq_comm *quiet, *rest;
+    cliq_request *request;
+    OK(cliq_comm_dup(self->comm, NULL, &quiet));
+    OK(cliq_recv(quiet, NULL, 0, self->rank == 2 ? 0 : 2, 0, NULL, cliq_async(&request)));
     cliq_status status = cliq_barrier(self->comm, CLIQ_NOW);
     const double start = seconds_now();
     for (int round = 0; status == CLIQ_OK; round++) {
-        if (round == 3 && self->rank == 1)
+        if (round == 3 && self->rank == 2)
             CHECK(system("ip link set real down") == 0); /* NOLINT(cert-env33-c) */
         status = cliq_allreduce(self->comm, buffer, buffer, COUNT_OF(buffer), CLIQ_F32, CLIQ_SUM, CLIQ_NOW);
     }
-    EXPECT(status, CLIQ_ERR_PEER, rank_text(!self->rank));
+    EXPECT(status, CLIQ_ERR_PEER, self->rank == 2 ? "rank" : "rank 2");
+    EXPECT(cliq_wait(&request, CLIQ_FOREVER), CLIQ_ERR_PEER, self->rank == 2 ? "rank" : "rank 2");
     CHECK(seconds_now() - start < 30); /* half of the deadline */
+    OK(cliq_comm_free(quiet));
+
+    status = cliq_comm_shrink(self->comm, NULL, 0, NULL, &rest);
+    if (self->rank == 2) {
+        EXPECT(status, CLIQ_ERR_PEER, "majority");
+        return;
+    }
+    OK(status);
+    CHECK(cliq_size(rest) == 2);
+    OK(cliq_barrier(rest, CLIQ_NOW));
+    OK(cliq_comm_free(rest));
 }
 
-TEST(a_host_that_drops_off_the_network_is_noticed) {
+TEST(a_host_that_drops_off_the_network_is_noticed_and_the_majority_goes_on) {
     CHECK(getenv("TEST_HOSTS"));
-    RUN(2, sum_until_cut_off);
+    RUN(3, sum_until_cut_off);
 }

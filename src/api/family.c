@@ -77,7 +77,8 @@ static cliq_status create_part(struct cq_members members, const unsigned char na
     if (is_shortage(status))
         return cq_raise(&parent->group, status, parent->rank, 0, "rank %d could not make a communicator: %s",
                         parent->rank, cq_error());
-    return status;
+    /* A member that went because of the parent's fault is not to blame. */
+    return status == CLIQ_ERR_PEER && cq_fault(&parent->group) ? cq_fault_check(&parent->group) : status;
 }
 
 cliq_status cq_check_child_call(const cliq_comm *comm, const cliq_options *given, cliq_options *options,

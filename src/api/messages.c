@@ -2,7 +2,6 @@
 #include <stdlib.h>
 
 #include "api/request.h"
-#include "boot/trace.h"
 #include "device/copier.h"
 
 /* ---- Device memory off a stream goes through a copy on the host, so that it matches like any message ----
@@ -88,20 +87,6 @@ CQ_INLINE cliq_status start(cliq_comm *comm, enum cq_request_kind kind, struct c
                                    : cq_receive(&comm->messages, transfer, claimed);
 }
 
-/* Brackets a call that may wait. In shared memory, only a long wait looks at the clock: see cq_patience. */
-CQ_INLINE void begin_wait(cliq_comm *comm, enum cq_message_call what, int peer, int tag, size_t bytes) {
-    const uint64_t message = cq_diary_message(what, peer, tag);
-    struct cq_diary *diary = comm->group.diary;
-    CQ_NOTE(diary->message_since, CQ_UNLIKELY(comm->spread) ? cq_roughly_now() : 0);
-    CQ_NOTE(diary->message, message);
-    cq_trace_begin(comm->group.trace, (struct cq_traced){CQ_TRACED_MESSAGE, {bytes, message}});
-}
-
-CQ_INLINE cliq_status end_wait(cliq_comm *comm, cliq_status status) {
-    CQ_NOTE(comm->group.diary->message, 0);
-    return cq_trace_end(comm->group.trace, status);
-}
-
 static cliq_status start_in_background(cliq_comm *comm, enum cq_request_kind kind,
                                        const struct cq_transfer *transfer, cliq_message *claimed,
                                        void *device_data, cliq_request **result) {
@@ -110,6 +95,8 @@ static cliq_status start_in_background(cliq_comm *comm, enum cq_request_kind kin
     request->transfer = *transfer;
     request->transfer.on_done = complete;
     request->device_data = device_data;
+    request->message =
+        cq_diary_message(kind == CQ_SEND_REQUEST ? CQ_SENDS : CQ_RECEIVES, transfer->peer, transfer->tag);
     const cliq_status status = start(comm, kind, &request->transfer, claimed);
     if (status == CLIQ_OK)
         *result = request;
@@ -133,9 +120,9 @@ CQ_INLINE cliq_status run(cliq_comm *comm, enum cq_request_kind kind, struct cq_
     if (comm->gpu)
         CQ_TRY(make_copy(comm, kind, transfer, &device_data));
     if (blocks)
-        begin_wait(comm, what, transfer->peer, transfer->tag, transfer->bytes);
+        cq_wait_begin(comm, what, transfer->peer, transfer->tag, transfer->bytes);
     const cliq_status status =
-        blocks ? end_wait(comm, start(comm, kind, transfer, claimed))
+        blocks ? cq_wait_end(comm, start(comm, kind, transfer, claimed))
                : start_in_background(comm, kind, transfer, claimed, device_data, when.arg);
     return device_data && (blocks || status != CLIQ_OK) ? drop_copy(comm, kind, transfer, device_data, status)
                                                         : status;
@@ -174,9 +161,9 @@ static cliq_status probe(cliq_comm *comm, int from, int tag, double seconds, cli
     CQ_TRY(check_pattern(comm, from, tag));
     CQ_TRY(cq_check_seconds(seconds));
     if (seconds != 0)
-        begin_wait(comm, CQ_PROBES, from, tag, 0);
+        cq_wait_begin(comm, CQ_PROBES, from, tag, 0);
     const cliq_status status = cq_probe(&comm->messages, from, tag, cq_span(seconds), envelope, claimed);
-    return seconds != 0 ? end_wait(comm, status) : status;
+    return seconds != 0 ? cq_wait_end(comm, status) : status;
 }
 
 cliq_status cliq_probe(cliq_comm *comm, int from, int tag, double seconds, cliq_envelope *envelope) {

@@ -4,7 +4,6 @@
 
 #include "api/dispatch.h"
 #include "api/window.h"
-#include "boot/trace.h"
 
 /* ---- Checks ---- */
 
@@ -138,12 +137,10 @@ static cliq_status run_untraced(cliq_win *win, struct cq_access *access, cliq_wh
     return status;
 }
 
-_Static_assert(CQ_TRACED_PUT_SIGNAL == CQ_AWAIT_SIGNAL + CQ_SIGNAL &&
-                   CQ_TRACED_PUT_NOTICE == CQ_AWAIT_SIGNAL + CQ_NOTICE,
-               "the trace names accesses in this order");
+_Static_assert(CQ_AWAIT_SIGNAL == 5 && CQ_NOTICE == 2, "the trace names accesses in this order");
 
 static void trace_access(struct cq_trace *trace, const struct cq_access *access, enum cq_traced_kind kind) {
-    const unsigned what = access->trailer ? CQ_AWAIT_SIGNAL + access->trailer : access->kind;
+    const unsigned what = access->trailer ? CQ_AWAIT_SIGNAL + (unsigned)access->trailer : access->kind;
     struct cq_signature call = {0, cq_traced_access(what, access->transfer.peer)};
     for (size_t i = 0; i < access->count; i++)
         call.count += access->pieces[i].bytes;
@@ -259,10 +256,11 @@ static cliq_status wait_signal(cliq_win *win, int from, int channel, double seco
     CQ_TRY(cq_check_seconds(seconds));
     struct cq_access wait = {{.peer = from}, CQ_AWAIT_SIGNAL, &win->exposure, .label = (uint32_t)channel};
     if (when.kind == CLIQ_WHEN_NOW) {
-        struct cq_trace *trace = win->comm->group.trace;
-        trace_access(trace, &wait, CQ_TRACED_ACCESS);
-        return cq_trace_end(trace, cq_signal_await(&win->comm->one_sided, &wait, cq_span(seconds),
-                                                   cq_span(seconds) != CQ_NEVER));
+        if (seconds != 0)
+            cq_wait_begin(win->comm, CQ_AWAITS_SIGNAL, from, channel, 0);
+        const cliq_status status =
+            cq_signal_await(&win->comm->one_sided, &wait, cq_span(seconds), cq_span(seconds) != CQ_NEVER);
+        return seconds != 0 ? cq_wait_end(win->comm, status) : status;
     }
     CQ_REQUIRE(seconds == CLIQ_FOREVER,
                "seconds is %g, but only a call that blocks takes a time; give CLIQ_FOREVER", seconds);
@@ -277,9 +275,10 @@ static cliq_status wait_notice(cliq_comm *comm, double seconds, int *from, uint3
     CQ_REQUIRE(comm, "comm is NULL");
     CQ_REQUIRE(notice, "notice is NULL");
     CQ_TRY(cq_check_seconds(seconds));
-    cq_trace_begin(comm->group.trace,
-                   (struct cq_traced){CQ_TRACED_ACCESS, {0, cq_traced_access(CQ_TRACED_WAIT_NOTICE, -1)}});
-    return cq_trace_end(comm->group.trace, cq_notice_await(&comm->one_sided, cq_span(seconds), from, notice));
+    if (seconds != 0)
+        cq_wait_begin(comm, CQ_AWAITS_SIGNAL, CLIQ_ANY_SOURCE, CLIQ_ANY_TAG, 0);
+    const cliq_status status = cq_notice_await(&comm->one_sided, cq_span(seconds), from, notice);
+    return seconds != 0 ? cq_wait_end(comm, status) : status;
 }
 
 cliq_status cliq_wait_notice(cliq_comm *comm, double seconds, int *from, uint32_t *notice) {

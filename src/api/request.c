@@ -89,7 +89,11 @@ static cliq_status await(cliq_request *request, uint64_t span) {
     if (atomic_load(&request->is_done))
         return CLIQ_OK;
     if (request->kind == CQ_SEND_REQUEST || request->kind == CQ_RECEIVE_REQUEST) {
+        if (span)
+            cq_note_wait(request->comm, request->message);
         cq_transfer_await(&request->comm->messages, &request->transfer, span);
+        if (span)
+            cq_note_wait(request->comm, 0);
         return atomic_load(&request->is_done) ? CLIQ_OK : CLIQ_PENDING;
     }
     if (span == CQ_NEVER && request->kind == CQ_COLLECTIVE_REQUEST)

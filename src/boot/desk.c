@@ -107,7 +107,9 @@ static void take_card(struct desk *desk, int connection, const struct cq_desk_he
     round->visitor[hello->rank].visit = hello->visit;
     round->cards[hello->rank] = hello->card;
     if (hello->card.host != desk->host) {
-        round->reached_at = cq_net_own_ip(connection);
+        const cliq_status status = cq_net_own_ip(connection, &round->reached_at);
+        if (status != CLIQ_OK)
+            decide(round, status);
         round->was_reached = true;
     }
     if (round->verdict.status == CLIQ_PENDING && hello->time_left < CQ_NEVER / 2)

@@ -131,10 +131,9 @@ cliq_status cq_desk_visit(const struct cq_seat *seat, cliq_status own, uint16_t 
         if (connection != CQ_NO_FD) {
             was_found = true;
             hello.time_left = cq_time_left(deadline);
-            if (!hello.card
-                     .is_chosen) /* the address that reached the desk is the one that others can reach */
-                hello.card.endpoint.ip = cq_net_own_ip(connection);
-            status = talk(connection, &hello, cards, deadline);
+            /* The address that reached the desk is the one that others can reach. */
+            if (hello.card.is_chosen || cq_net_own_ip(connection, &hello.card.endpoint.ip) == CLIQ_OK)
+                status = talk(connection, &hello, cards, deadline);
         }
         cq_close(&connection);
         if (status != CLIQ_PENDING)

@@ -8,9 +8,12 @@ struct cq_diary_series cq_diary_read(const struct cq_diary_series *series) {
 }
 
 struct cq_phrase cq_message_phrase(uint64_t message) {
-    static const char *const openings[] = {"?(", "send(to ", "recv(from ", "probe(from "};
+    static const char *const openings[] = {NULL, "send(to ", "recv(from ", "probe(from "};
     const int peer = cq_message_peer(message);
     const int tag = (int32_t)(message >> 32);
+    if ((message & 3) == CQ_AWAITS_SIGNAL)
+        return peer < 0 ? cq_phrase("wait_notice")
+                        : cq_phrase("wait_signal(from rank %d, channel %d)", peer, tag);
     return cq_phrase("%s%s, %s)", openings[message & 3],
                      (peer == CLIQ_ANY_SOURCE ? cq_phrase("any rank") : cq_phrase("rank %d", peer)).text,
                      (tag == CLIQ_ANY_TAG ? cq_phrase("any tag") : cq_phrase("tag %d", tag)).text);

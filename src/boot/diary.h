@@ -41,7 +41,8 @@ static inline uint64_t cq_collective_number(const struct cq_diary *diary) {
     return count ? count - 1 : 0;
 }
 
-enum cq_message_call { CQ_SENDS = 1, CQ_RECEIVES, CQ_PROBES };
+/* A signal has its channel for a tag, and a notice has neither source nor tag. */
+enum cq_message_call { CQ_AWAITS_SIGNAL, CQ_SENDS, CQ_RECEIVES, CQ_PROBES };
 
 CQ_INLINE uint64_t cq_diary_message(enum cq_message_call what, int peer, int tag) {
     return (uint64_t)(uint32_t)tag << 32 | (uint32_t)(peer + 1) << 2 | what;

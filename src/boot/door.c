@@ -1,6 +1,5 @@
 #include "boot/door.h"
 
-#include <errno.h>
 #include <poll.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -22,7 +21,7 @@ static bool hear(struct cq_door *door, size_t index) {
     struct cq_password password;
     const ssize_t got =
         recv(caller->connection, caller->hello + caller->heard, door->hello_bytes - caller->heard, 0);
-    if (got < 0 && (errno == EAGAIN || errno == EINTR))
+    if (got < 0 && cq_net_may_retry())
         return true;
     caller->heard += got > 0 ? (size_t)got : 0;
     memcpy(&password, caller->hello, sizeof password);

@@ -218,17 +218,30 @@ bool cq_net_is_cut_off(int connection) {
            (facts.tcpi_retransmits >= 2 || facts.tcpi_probes >= 2);
 }
 
-struct cq_ip cq_net_own_ip(int connection) {
+cliq_status cq_net_own_ip(int connection, struct cq_ip *ip) {
     union socket_address address = {0};
-    getsockname(connection, &address.any, &(socklen_t){sizeof address});
-    return endpoint_of(&address.any).ip;
+    if (getsockname(connection, &address.any, &(socklen_t){sizeof address}) != 0)
+        return cq_fail_system(errno, "find a connection's address");
+    *ip = endpoint_of(&address.any).ip;
+    return CLIQ_OK;
 }
 
-/* Follows a send or a receive; returns whether to go on. */
-static bool await(int connection, ssize_t moved, short event, uint64_t deadline) {
+bool cq_net_may_retry(void) {
+    return errno == EAGAIN || errno == EINTR || errno == ENOMEM || errno == ENOBUFS;
+}
+
+/* Follows a send or a receive; returns whether to go on. A shortage gets a few more tries, whatever the
+ * deadline. */
+static bool await(int connection, ssize_t moved, short event, uint64_t deadline, int *shortages) {
     if (moved > 0)
         return true;
-    if (moved == 0 || (errno != EAGAIN && errno != EINTR) || cq_time_left(deadline) == 0)
+    if (moved == 0 || !cq_net_may_retry())
+        return false;
+    if (cq_errno_is_memory(errno) && ++*shortages <= 100) {
+        cq_nap(CQ_MILLISECOND);
+        return true;
+    }
+    if (cq_time_left(deadline) == 0)
         return false;
     const struct timespec span = cq_timespec(cq_min(cq_time_left(deadline), CQ_SECOND));
     ppoll(&(struct pollfd){connection, event, 0}, 1, &span, NULL);
@@ -236,9 +249,10 @@ static bool await(int connection, ssize_t moved, short event, uint64_t deadline)
 }
 
 bool cq_net_write(int connection, const void *data, size_t bytes, uint64_t deadline) {
+    int shortages = 0;
     for (size_t at = 0; at < bytes;) {
         const ssize_t moved = send(connection, (const char *)data + at, bytes - at, MSG_NOSIGNAL);
-        if (!await(connection, moved, POLLOUT, deadline))
+        if (!await(connection, moved, POLLOUT, deadline, &shortages))
             return false;
         at += moved > 0 ? (size_t)moved : 0;
     }
@@ -246,9 +260,10 @@ bool cq_net_write(int connection, const void *data, size_t bytes, uint64_t deadl
 }
 
 bool cq_net_read(int connection, void *data, size_t bytes, uint64_t deadline) {
+    int shortages = 0;
     for (size_t at = 0; at < bytes;) {
         const ssize_t moved = recv(connection, (char *)data + at, bytes - at, 0);
-        if (!await(connection, moved, POLLIN, deadline))
+        if (!await(connection, moved, POLLIN, deadline, &shortages))
             return false;
         at += moved > 0 ? (size_t)moved : 0;
     }

@@ -38,8 +38,10 @@ bool cq_net_is_refused(struct cq_endpoint endpoint);
 /* Whether the other host has been silent for 8 s, though it has been asked again and again. */
 bool cq_net_is_cut_off(int connection);
 /* This end's address. */
-struct cq_ip cq_net_own_ip(int connection);
+cliq_status cq_net_own_ip(int connection, struct cq_ip *ip);
 
+/* After a send or a receive has failed: whether that says nothing of the peer. */
+bool cq_net_may_retry(void);
 /* These move all the bytes, or return false at a hang-up or the deadline. */
 bool cq_net_write(int connection, const void *data, size_t bytes, uint64_t deadline);
 bool cq_net_read(int connection, void *data, size_t bytes, uint64_t deadline);

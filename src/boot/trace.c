@@ -75,8 +75,6 @@ static struct cq_phrase access_phrase(uint64_t access) {
                                            "fetch_replace(at", "flush(to",     "wait_signal(from",
                                            "put_signal(to",    "put_notice(to"};
     const int peer = (int32_t)access;
-    if (access >> 32 == CQ_TRACED_WAIT_NOTICE)
-        return cq_phrase("wait_notice");
     return cq_phrase("%s %s)", openings[access >> 32],
                      peer < 0 ? "all ranks" : cq_phrase("rank %d", peer).text);
 }

@@ -20,10 +20,8 @@ struct cq_traced {
     uint64_t number;          /* for an end, the status */
 };
 
-/* In the order of enum cq_access_kind, and then these. */
-enum { CQ_TRACED_PUT_SIGNAL = 6, CQ_TRACED_PUT_NOTICE, CQ_TRACED_WAIT_NOTICE };
-
-/* `peer` is -1 for all ranks, or any. */
+/* `what` is an enum cq_access_kind; a put with a signal, and one with a notice, follow those. `peer` is -1
+ * for all ranks. */
 CQ_INLINE uint64_t cq_traced_access(unsigned what, int peer) {
     return (uint64_t)what << 32 | (uint32_t)peer;
 }

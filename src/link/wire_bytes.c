@@ -1,6 +1,5 @@
 /* Frames as a stream of bytes, over a line's pipe, first rail or socket. Those to the rank itself need none.
  */
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -59,7 +58,7 @@ bool cq_wire_read_socket(struct cq_wire *wire, struct cq_peer *peer) {
     const bool is_direct = direct >= sizeof wire->incoming / 8;
     const ssize_t got = recv(peer->fd, is_direct ? peer->target : wire->incoming,
                              is_direct ? direct : sizeof wire->incoming, 0);
-    if (got < 0 && (errno == EAGAIN || errno == EINTR))
+    if (got < 0 && cq_net_may_retry())
         return false;
     if (got <= 0)
         cq_wire_lose_socket(wire, peer);
@@ -86,7 +85,7 @@ static size_t write_parts(struct cq_wire *wire, struct cq_peer *peer, struct iov
     const ssize_t sent =
         sendmsg(peer->fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = count}, MSG_NOSIGNAL);
     /* What became of the peer is for the reading side to say, after it has read all that the peer sent. */
-    peer->cannot_write = sent < 0 && errno != EAGAIN && errno != EINTR && errno != ENOBUFS && errno != ENOMEM;
+    peer->cannot_write = sent < 0 && !cq_net_may_retry();
     return sent > 0 ? (size_t)sent : 0;
 }
 

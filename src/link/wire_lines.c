@@ -192,7 +192,7 @@ static void ask(struct cq_wire *wire, struct cq_peer *peer) {
 
 static void hear_answer(struct cq_wire *wire, struct cq_peer *peer) {
     unsigned char answer = 0;
-    if (recv(peer->fd, &answer, 1, 0) < 0 && (errno == EAGAIN || errno == EINTR))
+    if (recv(peer->fd, &answer, 1, 0) < 0 && cq_net_may_retry())
         return;
     if (answer == CQ_WELCOME)
         open_line(wire, peer);

@@ -4,7 +4,6 @@
  * Invariant: bytes are written before `written` passes them, and read before `read` does. No thread sleeps
  * through a change of either: it sets its flag and then looks again, and whoever changes one then tests the
  * flag. All of that is sequentially consistent. */
-#include <errno.h>
 #include <string.h>
 #include <sys/socket.h>
 
@@ -116,5 +115,5 @@ bool cq_wire_read_pipe(struct cq_wire *wire, struct cq_peer *peer) {
 
 bool cq_wire_hear_waking(struct cq_wire *wire, const struct cq_peer *peer) {
     const ssize_t got = recv(peer->fd, wire->incoming, sizeof wire->incoming, 0);
-    return got > 0 || (got < 0 && (errno == EAGAIN || errno == EINTR));
+    return got > 0 || (got < 0 && cq_net_may_retry());
 }

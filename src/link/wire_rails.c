@@ -1,7 +1,6 @@
 /* A line's rails. Where both ranks have cards of one fabric, they swap addresses over the new socket, and
  * then each says that it is ready. From there on frames go over the first rail. The socket stays, since an
  * idle queue pair learns nothing of a death, and it carries the fault if a rail stops. */
-#include <errno.h>
 #include <sys/socket.h>
 
 #include "base/log.h"
@@ -86,7 +85,7 @@ cliq_status cq_wire_hear_greeting(struct cq_wire *wire, struct cq_peer *peer) {
                                       : recv(peer->fd, (char *)&peer->greeting + peer->heard_on_socket,
                                              sizeof peer->greeting - peer->heard_on_socket, 0);
     if (got <= 0)
-        return got < 0 && (errno == EAGAIN || errno == EINTR) ? CLIQ_PENDING : CLIQ_ERR_PEER;
+        return got < 0 && cq_net_may_retry() ? CLIQ_PENDING : CLIQ_ERR_PEER;
     if (!has_addresses) {
         if ((peer->heard_on_socket += (size_t)got) == sizeof peer->greeting)
             answer_greeting(wire, peer);
@@ -167,5 +166,5 @@ bool cq_wire_hear_on_socket(struct cq_wire *wire, struct cq_peer *peer) {
         peer->heard_on_socket = 0;
         cq_wire_adopt_fault(wire, &peer->fault);
     }
-    return got > 0 || (got < 0 && (errno == EAGAIN || errno == EINTR));
+    return got > 0 || (got < 0 && cq_net_may_retry());
 }

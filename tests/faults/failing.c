@@ -89,6 +89,8 @@ WRAP(pthread_join, int, (pthread_t thread, void **result)) {
 }
 
 WRAP(send, ssize_t, (int socket, const void *data, size_t bytes, int flags)) {
+    if (is_due())
+        return -1;
     const ssize_t sent = __real_send(socket, data, bytes, flags);
     const long nth = atomic_exchange(&fatal_call, 0);
     if (nth)
@@ -111,6 +113,8 @@ WRAP_FAILING(accept4, int, -1, (int a, void *b, socklen_t *c, int d), (a, b, c, 
 WRAP_FAILING(getsockname, int, -1, (int a, void *b, socklen_t *c), (a, b, c))
 WRAP_FAILING(sendmsg, ssize_t, -1, (int a, const struct msghdr *b, int c), (a, b, c))
 WRAP_FAILING(recvmsg, ssize_t, -1, (int a, struct msghdr *b, int c), (a, b, c))
+WRAP_FAILING(recv, ssize_t, -1, (int a, void *b, size_t c, int d), (a, b, c, d))
+WRAP_FAILING(epoll_ctl, int, -1, (int a, int b, int c, void *d), (a, b, c, d))
 WRAP_FAILING(eventfd, int, -1, (unsigned a, int b), (a, b))
 WRAP_FAILING(epoll_create1, int, -1, (int a), (a))
 /* clang-format on */

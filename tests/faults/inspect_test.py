@@ -82,6 +82,16 @@ class Status(Case):
             self.assertTrue(wait_until(lambda: status_of(pids[0])["is_deadlocked"]))
             self.assertIn("wait for each other", self.succeeds(CLIQ, "status", pids[1]))
 
+    def test_waits_for_requests_signals_and_notices_are_shown(self):
+        calls = ["recv(from rank 1, tag 7)", "wait_signal(from rank 2, channel 3)", "wait_notice"]
+        with scene("various", 3) as pids:
+
+            def waits():
+                return [r["call"] for r in status_of(pids[0])["ranks"] if r["waited_seconds"] > 0.1]
+
+            self.assertTrue(wait_until(lambda: waits() == calls))
+            self.assertEqual(status_of(pids[0])["held_up_by"], [2])
+
     def test_a_death_and_its_fault_are_shown(self):
         with scene("chain", 3) as pids:
             self.assertTrue(wait_until(lambda: status_of(pids[2])["ranks"][2]["state"] == "stopped"))
@@ -190,8 +200,13 @@ class Trace(Case):
     def test_windows_and_one_sided_calls(self):
         self.succeeds(CLIQ, "run", "-n", 2, STUCK, "windows", env=self.env)
         names = ["win_create(64 bytes, host)", "win_register", "put(to rank 1)", "put_signal(to rank 1)"]
-        names += ["wait_signal(from rank 1)", "put_notice(to rank 1)", "wait_notice", "get(from rank 1)"]
-        names += ["fetch_add(at rank 1)", "fetch_replace(at rank 1)", "flush(to all ranks)"]
+        names += ["wait_signal(from rank 1, channel 0)", "put_notice(to rank 1)", "wait_notice"]
+        names += [
+            "get(from rank 1)",
+            "fetch_add(at rank 1)",
+            "fetch_replace(at rank 1)",
+            "flush(to all ranks)",
+        ]
         wanted = [[name] if name.startswith("put(") else [name, "CLIQ_OK"] for name in names]
         self.assertEqual(self.calls()["rank 0"][: len(names)], wanted)
 

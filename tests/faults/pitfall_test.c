@@ -1,11 +1,17 @@
 /* Surroundings in which libraries of this kind are known to fail. */
+#include <errno.h>
 #include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <sched.h>
 #include <signal.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mount.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -109,6 +115,38 @@ static void work_as_init(struct rank *self) {
 TEST(ranks_are_in_different_pid_namespaces) {
     enter_container();
     RUN(3, work_as_init, .by_hand = true);
+}
+
+static void deny_other_processes(struct rank *self) {
+    struct sock_filter rules[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+                                  BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 2, 0),
+                                  BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_writev, 1, 0),
+                                  BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_pidfd_getfd, 0, 1),
+                                  BPF_STMT(BPF_RET | BPF_K, *(uint32_t *)self->data),
+                                  BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
+    CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
+          prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){COUNT_OF(rules), rules}) == 0);
+}
+
+static void reach_private_memory(struct rank *self) {
+    const int next = (self->rank + 1) % self->size;
+    int words[2] = {self->rank, -1};
+    int fetched = -1;
+    cliq_win *win;
+    OK(cliq_win_register(self->comm, words, sizeof words, NULL, &win));
+    OK(cliq_get(win, &fetched, sizeof fetched, next, 0, CLIQ_NOW));
+    OK(cliq_put(win, &fetched, sizeof fetched, next, sizeof *words, CLIQ_NOW));
+    OK(cliq_barrier(self->comm, CLIQ_NOW));
+    CHECK(fetched == next && words[1] == self->rank);
+    OK(cliq_win_free(win));
+    work(self);
+}
+
+TEST(seccomp_denies_other_processes_memory_and_descriptors) {
+    RUN(3, reach_private_memory, .before = deny_other_processes,
+        .data = &(uint32_t){SECCOMP_RET_ERRNO | EPERM});
+    RUN(3, reach_private_memory, .before = deny_other_processes,
+        .data = &(uint32_t){SECCOMP_RET_KILL_PROCESS});
 }
 
 /* ---- Counters ---- */

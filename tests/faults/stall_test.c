@@ -1,4 +1,6 @@
-/* What a timeout says, on one host, over TCP and on several hosts. */
+/* What a timeout says, and that an abort ends every kind of wait: on one host, over TCP and on several hosts.
+ */
+#include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -78,4 +80,79 @@ static void run_one_way(struct rank *way) {
 
 TEST(a_timeout_names_just_the_late_ranks_and_their_last_call) {
     RUN(6, run_one_way, .by_hand = true);
+}
+
+/* ---- Aborts ---- */
+
+enum wait {
+    IN_BARRIER,
+    IN_RECEIVE,
+    IN_SEND,
+    IN_PROBE,
+    IN_REQUEST,
+    IN_SIGNAL,
+    IN_BACKGROUND_SIGNAL,
+    IN_NOTICE,
+    IN_SUBSET,
+    WAITS
+};
+
+struct waiter {
+    cliq_comm *comm;
+    cliq_win *win;
+    enum wait wait;
+    pthread_t thread;
+};
+
+/* Each waits for rank 0, which does nothing. */
+static cliq_status wait_in_vain(const struct waiter *waiter) {
+    static const char data[4 * MIB];
+    cliq_comm *comm = waiter->comm;
+    cliq_request *request;
+    cliq_status status;
+    switch (waiter->wait) {
+    case IN_BARRIER: return cliq_barrier(comm, CLIQ_NOW);
+    case IN_RECEIVE: return cliq_recv(comm, NULL, 0, 0, 1, NULL, CLIQ_NOW);
+    case IN_SEND: return cliq_send(comm, data, sizeof data, 0, 1, CLIQ_NOW);
+    case IN_PROBE: return cliq_probe(comm, CLIQ_ANY_SOURCE, 2, CLIQ_FOREVER, NULL);
+    case IN_SIGNAL: return cliq_wait_signal(waiter->win, 0, 0, CLIQ_FOREVER, CLIQ_NOW);
+    case IN_NOTICE: return cliq_wait_notice(comm, CLIQ_FOREVER, NULL, &(uint32_t){0});
+    case IN_SUBSET:
+        return cliq_comm_subset(comm, (int[]){0, cliq_rank(comm)}, 2, 0, NULL, &(cliq_comm *){NULL});
+    case IN_REQUEST: status = cliq_recv(comm, NULL, 0, 0, 3, NULL, cliq_async(&request)); break;
+    default: status = cliq_wait_signal(waiter->win, 0, 1, CLIQ_FOREVER, cliq_async(&request));
+    }
+    return status == CLIQ_OK ? cliq_wait(&request, CLIQ_FOREVER) : status;
+}
+
+static void *expect_abort(void *waiter) {
+    EXPECT(wait_in_vain(waiter), CLIQ_ERR_ABORTED, "enough");
+    return NULL;
+}
+
+static void wait_in_every_way(struct rank *self) {
+    atomic_int *ready = self->data;
+    struct waiter waiters[WAITS];
+    cliq_win *win;
+    OK(cliq_win_create(self->comm, 1, CLIQ_HOST, NULL, &win));
+    for (int wait = 0; self->rank > 0 && wait < WAITS; wait++) {
+        waiters[wait] = (struct waiter){self->comm, win, (enum wait)wait};
+        CHECK(pthread_create(&waiters[wait].thread, NULL, expect_abort, &waiters[wait]) == 0);
+    }
+    for (++*ready; *ready < self->size;)
+        sleep_for(0.001);
+    sleep_for(0.2);
+    const double start = seconds_now();
+    if (self->rank == 1)
+        OK(cliq_comm_abort(self->comm, 1, "enough", 0));
+    for (int wait = 0; self->rank > 0 && wait < WAITS; wait++)
+        CHECK(pthread_join(waiters[wait].thread, NULL) == 0);
+    for (++*ready; *ready < 2 * self->size;)
+        sleep_for(0.001);
+    CHECK(seconds_now() - start < 30); /* half of the deadline */
+    OK(cliq_win_free(win));
+}
+
+TEST(an_abort_from_another_thread_ends_every_kind_of_wait) {
+    RUN(4, wait_in_every_way, .data = allocate_shared(sizeof(atomic_int)));
 }

@@ -36,6 +36,17 @@ static void use_windows(cliq_comm *world) {
     must(cliq_win_free(own));
 }
 
+static void wait_variously(cliq_comm *world) {
+    cliq_win *win;
+    cliq_request *request = NULL;
+    must(cliq_win_create(world, 64, CLIQ_HOST, NULL, &win));
+    if (cliq_rank(world) == 0)
+        must(cliq_recv(world, NULL, 0, 1, 7, NULL, cliq_async(&request)));
+    must(cliq_wait(&request, CLIQ_FOREVER));
+    must(cliq_rank(world) == 1 ? cliq_wait_signal(win, 2, 3, CLIQ_FOREVER, CLIQ_NOW)
+                               : cliq_wait_notice(world, CLIQ_FOREVER, NULL, &(uint32_t){0}));
+}
+
 int main(int argc, char **argv) {
     const char *scene = argc > 1 ? argv[1] : "";
     cliq_comm *world;
@@ -51,6 +62,8 @@ int main(int argc, char **argv) {
     printf("%d %d\n", rank, getpid());
     fflush(stdout);
 
+    if (strcmp(scene, "various") == 0)
+        wait_variously(world);
     /* The last rank stops, and the one before it waits for its message. */
     if (strcmp(scene, "chain") == 0 && rank == size - 1)
         raise(SIGSTOP);

@@ -21,7 +21,7 @@ void quit(int status, const char *format, ...) {
 /* What ranks tell `cliq run`, which uses the ranks in it as indices. */
 void fuzz_notices(struct input input) {
     static struct job job;
-    const struct plan plan = {.ranks = 3};
+    static const struct plan plan = {.ranks = 3};
     int pair[2];
     job.plan = &plan;
     job.first_failed = job.went_first = job.aborter = NOBODY;
