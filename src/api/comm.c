@@ -38,7 +38,26 @@ bool cq_device_calls_are_idle(cliq_comm *comm) {
     return !comm->has_streams || cq_streams_are_idle(&comm->streams);
 }
 
+/* Where CLIQ_LINKS keeps them apart, threads of one context count as ranks on different hosts. The rules for
+ * sharing a context bind them all the same. */
+static cliq_status count_in_context(cliq_comm *comm) {
+    struct cq_gpu_limits *limits = &comm->streams.limits;
+    uint64_t *contexts = malloc((size_t)comm->size * sizeof *contexts);
+    int count = 0;
+    cliq_status status = cq_comm_agree(comm, contexts ? CLIQ_OK : cq_fail_memory("a communicator"));
+    if (status == CLIQ_OK && contexts)
+        status = cq_comm_gather(comm, &comm->gpu->context_id, sizeof *contexts, contexts);
+    for (int rank = 0; status == CLIQ_OK && contexts && rank < comm->size; rank++)
+        count += contexts[rank] == comm->gpu->context_id;
+    if (count > limits->most_in_context)
+        limits->most_in_context = count;
+    free(contexts);
+    return status;
+}
+
 static cliq_status start_relay(cliq_comm *comm) {
+    if (comm->spread)
+        CQ_TRY(count_in_context(comm));
     CQ_TRY(cq_comm_duplicate(comm, &(cliq_options){.gpu = CLIQ_GPU_NONE}, &comm->twin));
     comm->blocks_through_host = true;
     if (comm->spread)

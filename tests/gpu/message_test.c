@@ -163,6 +163,7 @@ TEST(messages_between_threads) {
 TEST(messages_through_the_host) {
     setenv("CLIQ_GPU_STAGING", "host", 1);
     RUN_GPU(3, send_in_every_way);
+    RUN_GPU(3, send_in_every_way, .threads = true);
 }
 
 /* ---- Faults. Each way spoils a communicator of its own. ---- */
