@@ -9,13 +9,6 @@ from pathlib import Path
 from support.commands import BUILD, SOURCE, Case
 
 ALONE = {"PYTHONPATH": ""}
-# The vector reductions take a minute to compile, and the build under test has just done that.
-REUSE_OBJECTS = f"""#!/bin/sh
-for word; do
-    case $word in */reduce/*.c.o) cp "{BUILD}/src/${{word#src/}}" "$word" && exit ;; esac
-done
-exec "$@"
-"""
 RANK = """
 import cliq, os
 from cliq import _native
@@ -38,6 +31,13 @@ class Install(Case):
                 sys.executable, "-m", "pip", "--python", python, "install", "--no-index", wheel, env=ALONE
             )
             self.check_use(python, python.with_name("cliq"), wheel.name.split("-")[1])
+            self.check_c_program(next(folder.glob("venv/lib/*/site-packages/cliq")), folder / "hello")
+
+    def check_c_program(self, package, program):
+        library = package / "lib/libcliq.so.1", f"-Wl,-rpath,{package / 'lib'}"
+        self.succeeds("cc", SOURCE / "examples/hello.c", "-I", package / "include", *library, "-o", program)
+        output = self.succeeds(package / "bin/cliq", "run", "-n", 3, program)
+        self.assertEqual(output.count("the sum is 3"), 3)
 
     def build_wheel(self, folder):
         clone = folder / "clone"
@@ -48,9 +48,7 @@ class Install(Case):
         git = "git", "-C", clone, "-c", "user.name=test", "-c", "user.email=test@localhost"
         for words in (("init",), ("add", "."), ("commit", "--no-verify", "--no-gpg-sign", "-m", "Test")):
             self.succeeds(*git, *words)
-        launcher = folder / "reuse-objects"
-        launcher.write_text(REUSE_OBJECTS)
-        launcher.chmod(0o700)
+        launcher = SOURCE / "tests/support/reuse-objects"
         quick = "-Ccmake.define.CLIQ_CUDA=OFF", f"-Ccmake.define.CMAKE_C_COMPILER_LAUNCHER={launcher}"
         offline = "--no-build-isolation", "--no-index"
         self.succeeds(
@@ -64,7 +62,7 @@ class Install(Case):
             "-w",
             folder,
             f"git+{clone.as_uri()}",
-            env={**ALONE, "CMAKE_BUILD_PARALLEL_LEVEL": "2"},
+            env={**ALONE, "CMAKE_BUILD_PARALLEL_LEVEL": "2", "REUSED_BUILD": str(BUILD)},
             timeout=600,
         )
         return next(folder.glob("*.whl"))
