@@ -23,10 +23,14 @@ CQ_DEVICE bool take_tickets(const cq_launch &launch, Notes &notes) {
     cq_control *control = launch.control;
     const int rank = threadIdx.x;
     const bool asks_permission = threadIdx.x == CQ_BLOCK_THREADS - 1;
+    const bool keeps_time =
+        threadIdx.x == CQ_BLOCK_THREADS / 2 && blockIdx.x == 0 && launch.may_take_turns && launch.rank == 0;
     /* All loads start before the first barrier, so that their latencies overlap. */
     uint32_t trouble = 0;
     uint32_t is_done = 0;
     cq_ticket ticket = {};
+    uint64_t last_seen = 0;
+    uint64_t long_gaps = 0;
     if (rank < launch.size) {
         trouble = peek(&control->trouble);
         is_done = peek(&control->is_done);
@@ -36,13 +40,16 @@ CQ_DEVICE bool take_tickets(const cq_launch &launch, Notes &notes) {
                       ticket.word[i + 1]);
     } else if (asks_permission) {
         trouble = peek(blockIdx.x == 0 ? &launch.board->stop : &control->trouble);
+    } else if (keeps_time) {
+        is_done = peek(&control->is_done);
+        load_pair(&control->last_seen, last_seen, long_gaps);
     }
-    if (rank == 0) {
+    if (rank == 0)
         clear_notes(notes);
-        notes.is_done = is_done;
-    }
     __syncthreads();
 
+    if (rank == 0)
+        notes.is_done = is_done;
     if (rank < launch.size && !is_done) {
         const bool is_own = rank == launch.rank;
         notes.call[rank] =
@@ -53,9 +60,8 @@ CQ_DEVICE bool take_tickets(const cq_launch &launch, Notes &notes) {
             accept_call(launch, notes, rank);
     } else if (asks_permission) {
         await_permission(launch, notes, trouble);
-    } else if (threadIdx.x == CQ_BLOCK_THREADS / 2 && blockIdx.x == 0 && launch.may_take_turns &&
-               launch.rank == 0 && !notes.is_done) {
-        judge_gap(launch);
+    } else if (keeps_time) {
+        judge_gap(launch, is_done, last_seen, long_gaps);
     }
     return all_is_well(launch, notes);
 }
@@ -95,7 +101,8 @@ CQ_DEVICE void conclude(const cq_launch &launch, const Notes &notes, bool was_la
     else
         for (int rank = 0; rank < launch.size; rank++)
             poke<uint64_t>(&launch.board->member[rank].gate, 0);
-    launch.control->ended_at = notes.is_done ? 0 : nanoseconds();
+    if (launch.bytes >= LONG_CALL_BYTES && !notes.is_done)
+        launch.control->last_seen = nanoseconds();
 }
 
 template <typename Arithmetic>

@@ -241,9 +241,9 @@ struct cq_control {
     uint32_t trouble; /* once set, this rank's kernels do nothing */
     /* See delegated.cuh and turns.cuh. */
     uint32_t is_done, may_begin, verdict, blocks_begun, blocks_finished;
-    uint32_t long_gaps;
-    uint64_t ended_at;
-    uint32_t padding[22];
+    uint32_t unused[2];
+    uint64_t last_seen, long_gaps; /* a pair */
+    uint32_t padding[20];
     struct cq_ticket ticket[CLIQ_MAX_HOST_RANKS];
     struct cq_control *of[CLIQ_MAX_HOST_RANKS]; /* each rank's, as this rank maps it */
     uint32_t rounds[CQ_MOST_BLOCKS]; /* twice the calls that each block has finished; odd during one */

@@ -44,17 +44,18 @@ static __device__ __noinline__ bool finds_offer(const cq_launch &launch, Notes &
 
 /* A pause between two calls that it has both done is far shorter than this, unless contexts were switched. */
 constexpr uint64_t LONG_GAP = 100000; /* nanoseconds */
-constexpr uint32_t TELLING_GAPS = 8;
+constexpr uint64_t TELLING_GAPS = 8;
+/* Reading the clock would delay the end of a kernel, so a shorter call counts as part of the gap. */
+constexpr uint64_t LONG_CALL_BYTES = 8 << 20;
 
-CQ_DEVICE void judge_gap(const cq_launch &launch) {
-    const uint64_t ended_at = peek(&launch.control->ended_at);
-    const uint32_t before = peek(&launch.control->long_gaps);
-    if (!ended_at)
-        return;
-    const uint32_t now = nanoseconds() - ended_at > LONG_GAP ? before + (before < TELLING_GAPS) : 0;
-    launch.control->long_gaps = now;
-    if ((now == TELLING_GAPS) != (before == TELLING_GAPS))
-        poke<uint32_t>(&launch.board->ranks_compute, now == TELLING_GAPS);
+CQ_DEVICE void judge_gap(const cq_launch &launch, bool is_done, uint64_t last_seen, uint64_t before) {
+    const uint64_t now = nanoseconds();
+    uint64_t long_gaps = before;
+    if (last_seen && !is_done)
+        long_gaps = now - last_seen > LONG_GAP ? before + (before < TELLING_GAPS) : 0;
+    store_pair(&launch.control->last_seen, is_done ? 0 : now, long_gaps);
+    if ((long_gaps == TELLING_GAPS) != (before == TELLING_GAPS))
+        poke<uint32_t>(&launch.board->ranks_compute, long_gaps == TELLING_GAPS);
 }
 
 /* Rank 1 may have filled its gate for the next call by now, so only the low byte is cleared. It comes last,
