@@ -65,14 +65,14 @@ static cliq_status hand_over_pairs(const struct cq_queueing *queueing,
     return CLIQ_OK;
 }
 
-/* The word that makes it valid goes last. Returns the number of operations. */
+/* Returns the number of operations. Rank 1 may look at any time, so for it the first word goes last. */
 static size_t write_ticket(const struct cq_streams *streams, int reader, struct cq_ticket ticket,
                            struct cq_stream_op *ops) {
     uint64_t *words =
         ((struct cq_control *)cq_region_part(&streams->control, reader))->ticket[streams->launch.rank].word;
     const int length = cq_ticket_length(ticket.word[0]);
-    for (int i = length - 1; i >= 0; i--)
-        *ops++ = (struct cq_stream_op){CQ_WRITE, &words[i], ticket.word[i]};
+    for (int i = reader; i < reader + length; i++)
+        *ops++ = (struct cq_stream_op){CQ_WRITE, &words[i % length], ticket.word[i % length]};
     return (size_t)length;
 }
 

@@ -23,34 +23,23 @@ CQ_DEVICE bool take_tickets(const cq_launch &launch, Notes &notes) {
     cq_control *control = launch.control;
     const int rank = threadIdx.x;
     const bool asks_permission = threadIdx.x == CQ_BLOCK_THREADS - 1;
-    const bool keeps_time =
-        threadIdx.x == CQ_BLOCK_THREADS / 2 && blockIdx.x == 0 && launch.may_take_turns && launch.rank == 0;
     /* All loads start before the first barrier, so that their latencies overlap. */
     uint32_t trouble = 0;
-    uint32_t is_done = 0;
     cq_ticket ticket = {};
-    uint64_t last_seen = 0;
-    uint64_t long_gaps = 0;
     if (rank < launch.size) {
         trouble = peek(&control->trouble);
-        is_done = peek(&control->is_done);
 #pragma unroll
         for (int i = 0; i < CQ_TICKET_WORDS; i += 2)
             load_pair(&control->ticket[rank % CLIQ_MAX_HOST_RANKS].word[i], ticket.word[i],
                       ticket.word[i + 1]);
     } else if (asks_permission) {
         trouble = peek(blockIdx.x == 0 ? &launch.board->stop : &control->trouble);
-    } else if (keeps_time) {
-        is_done = peek(&control->is_done);
-        load_pair(&control->last_seen, last_seen, long_gaps);
     }
     if (rank == 0)
         clear_notes(notes);
     __syncthreads();
 
-    if (rank == 0)
-        notes.is_done = is_done;
-    if (rank < launch.size && !is_done) {
+    if (rank < launch.size) {
         const bool is_own = rank == launch.rank;
         notes.call[rank] =
             is_own ? launch.call : cq_ticket_unpack(ticket, reinterpret_cast<uintptr_t>(launch.board));
@@ -60,8 +49,8 @@ CQ_DEVICE bool take_tickets(const cq_launch &launch, Notes &notes) {
             accept_call(launch, notes, rank);
     } else if (asks_permission) {
         await_permission(launch, notes, trouble);
-    } else if (keeps_time) {
-        judge_gap(launch, is_done, last_seen, long_gaps);
+    } else if (threadIdx.x == CQ_BLOCK_THREADS / 2 && blockIdx.x == 0 && launch.may_take_turns) {
+        judge_gap(launch);
     }
     return all_is_well(launch, notes);
 }
@@ -70,38 +59,27 @@ CQ_DEVICE bool is_last_to_begin(const cq_launch &launch) {
     return threadIdx.x == 0 && is_last_block(&launch.control->blocks_begun);
 }
 
-CQ_DEVICE void void_tickets(const cq_launch &launch, const Notes &notes) {
-    cq_control *control = launch.control;
-    control->is_done = control->may_begin = control->verdict = 0;
-    if (notes.is_done) /* rank 1's ticket may be for its next call */
-        return;
-    for (int rank = 0; rank < launch.size; rank++)
-        control->ticket[rank].word[0] = 0;
-    if (launch.rank != 0)
-        control->of[0]->is_done = 1;
-    else if (launch.gate & CQ_GATE_OFFERED)
-        control->of[1]->ticket[0].word[0] = 0;
-}
-
-CQ_DEVICE void conclude(const cq_launch &launch, const Notes &notes, bool was_last_to_begin) {
+CQ_DEVICE void conclude(const cq_launch &launch, bool was_last_to_begin) {
     __syncthreads();
     if (threadIdx.x != 0)
         return;
-    if (was_last_to_begin)
-        void_tickets(launch, notes);
+    if (was_last_to_begin) {
+        launch.control->may_begin = 0;
+#pragma unroll 1
+        for (int rank = 0; rank < launch.size; rank++)
+            launch.control->ticket[rank].word[0] = 0;
+        if (takes_turns(launch))
+            tell_other_rank(launch);
+    }
     __threadfence();
     if (!is_last_block(&launch.control->blocks_finished))
         return;
     if (!launch.is_on_one_gpu) /* else whatever the peers do next goes through this GPU's own L2 */
         __threadfence_system();
-    if (launch.rank != 0)
-        poke<uint64_t>(&launch.board->member[1].gate, CQ_GATE_DONE);
-    else if (notes.is_done)
-        acknowledge(launch);
-    else
-        for (int rank = 0; rank < launch.size; rank++)
-            poke<uint64_t>(&launch.board->member[rank].gate, 0);
-    if (launch.bytes >= LONG_CALL_BYTES && !notes.is_done)
+#pragma unroll 1
+    for (int rank = launch.rank; rank < launch.size; rank++)
+        poke<uint64_t>(&launch.board->member[rank].gate, launch.rank == 0 ? 0 : CQ_GATE_DONE);
+    if (launch.bytes >= LONG_CALL_BYTES)
         launch.control->last_seen = nanoseconds();
 }
 
@@ -134,16 +112,14 @@ CQ_DEVICE void move_for_all(const cq_launch &launch, const Notes &notes) {
 
 template <typename Arithmetic>
 CQ_DEVICE void delegated(const cq_launch &launch, Notes &notes) {
-    if ((launch.rank != 0 && !finds_offer(launch, notes)) || !take_tickets(launch, notes))
+    if ((takes_turns(launch) && !has_turn(launch, notes)) || !take_tickets(launch, notes))
         return;
     const bool was_last_to_begin = is_last_to_begin(launch);
-    if (!notes.is_done) {
-        if constexpr (Arithmetic::REDUCES)
-            reduce_for_all<Arithmetic>(launch, notes);
-        else
-            move_for_all(launch, notes);
-    }
-    conclude(launch, notes, was_last_to_begin);
+    if constexpr (Arithmetic::REDUCES)
+        reduce_for_all<Arithmetic>(launch, notes);
+    else
+        move_for_all(launch, notes);
+    conclude(launch, was_last_to_begin);
 }
 
 CQ_DEVICE cq_pair pair_of(const cq_uneven_launch &uneven, int rank, int peer) {
@@ -178,5 +154,5 @@ CQ_DEVICE void delegated_uneven(const cq_uneven_launch &uneven, Notes &notes) {
         if (from != to)
             copy_range(team, from, ToBuffer{to}, given.in_bytes);
     });
-    conclude(launch, notes, is_last_to_begin(launch));
+    conclude(launch, is_last_to_begin(launch));
 }

@@ -52,6 +52,7 @@ struct ToRanks {
 
     __device__ unsigned misfit(const char *address) const {
         unsigned bits = 0;
+#pragma unroll 1
         for (int rank = first; rank < end && !multicast; rank++)
             bits |= rank == skipped ? 0 : low_bits(notes.out[rank] + offset) ^ low_bits(address);
         return bits;
@@ -168,6 +169,7 @@ CQ_DEVICE void reduce_range(const cq_launch &launch, Team team, uint64_t offset,
                             uint64_t bytes) {
     const char *first = to.notes.in[0] + offset;
     unsigned misfit = to.misfit(first);
+#pragma unroll 1
     for (int rank = 1; rank < launch.size; rank++)
         misfit |= low_bits(to.notes.in[rank] + offset) ^ low_bits(first);
     const uint64_t head = misfit ? bytes : head_of(first, bytes, CQ_VECTOR_BYTES);

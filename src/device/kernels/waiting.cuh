@@ -37,7 +37,6 @@ struct Notes {
     float row_sums[CQ_ROW_SUMS];
     uint32_t round;
     uint32_t has_given_up;
-    uint32_t is_done; /* by the other rank; see turns.cuh */
     unsigned long long missing;
 
     /* Set in the one block that was first to give up. */
