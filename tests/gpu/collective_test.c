@@ -41,11 +41,11 @@ static cliq_when begin(void *context, uint64_t *shared) {
     return cliq_on(arena->g->stream);
 }
 
-static void end(void *context) {
+static void end(void *context, cliq_comm *comm) {
     const struct arena *arena = context;
     if (!arena->is_capturing)
         return;
-    cudaGraphExec_t graph = end_capture(arena->g);
+    cudaGraphExec_t graph = end_capture_together(arena->g, comm);
     CUDA(cudaGraphLaunch(graph, arena->g->stream));
     CUDA(cudaGraphExecDestroy(graph));
 }

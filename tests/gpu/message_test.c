@@ -37,7 +37,7 @@ static void exchange_once(const struct gpu_rank *g, char *in, char *out, uint64_
     }
     OK(cliq_group_end());
     if (in_graph) {
-        cudaGraphExec_t graph = end_capture(g);
+        cudaGraphExec_t graph = end_capture_together(g, g->comm);
         for (int replay = 0; replay < 3; replay++)
             CUDA(cudaGraphLaunch(graph, g->stream));
         CUDA(cudaGraphExecDestroy(graph));

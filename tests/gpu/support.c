@@ -127,13 +127,24 @@ void begin_capture(const struct gpu_rank *g) {
                                                         : cudaStreamCaptureModeGlobal));
 }
 
-cudaGraphExec_t end_capture(const struct gpu_rank *g) {
+cudaGraphExec_t end_capture_together(const struct gpu_rank *g, cliq_comm *comm) {
+    const bool meets = comm && g->is_thread;
     cudaGraph_t graph;
     cudaGraphExec_t executable;
     CUDA(cudaStreamEndCapture(g->stream, &graph));
+    if (meets)
+        OK(cliq_barrier(comm, CLIQ_NOW));
     CUDA(cudaGraphInstantiate(&executable, graph, 0));
     CUDA(cudaGraphDestroy(graph));
+    if (meets) {
+        CUDA(cudaGraphUpload(executable, g->stream));
+        OK(cliq_barrier(comm, CLIQ_NOW));
+    }
     return executable;
+}
+
+cudaGraphExec_t end_capture(const struct gpu_rank *g) {
+    return end_capture_together(g, NULL);
 }
 
 bool shares_a_gpu(const struct gpu_rank *g) {

@@ -57,6 +57,9 @@ void delay(cudaStream_t stream, unsigned milliseconds);
 
 void begin_capture(const struct gpu_rank *g);
 cudaGraphExec_t end_capture(const struct gpu_rank *g);
+/* Collective. A graph of more than a few nodes may need room, for which the driver waits for the whole
+ * context. So threads meet before and after it is made ready. */
+cudaGraphExec_t end_capture_together(const struct gpu_rank *g, cliq_comm *comm);
 
 /* Whether two ranks of the job have the same GPU. */
 bool shares_a_gpu(const struct gpu_rank *g);

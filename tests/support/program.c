@@ -211,7 +211,7 @@ static void begin_call(cliq_comm *comm, const struct device *device, struct draw
         OK(cliq_op_create_scaled_sum(comm, factor_of(&draw, rank), &op));
     if (device && draw.is_on_stream) {
         OK(make_call(comm, call, op, device->begin(device->context, &draw.seed)));
-        device->end(device->context);
+        device->end(device->context, comm);
     } else {
         OK(make_call(comm, call, op, random_below(own, 3) ? CLIQ_NOW : cliq_async(&call->request)));
     }

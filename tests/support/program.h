@@ -54,7 +54,7 @@ struct device {
     void (*fetch)(void *context, char *image, const char *memory, size_t bytes);
     /* Bracket a call on a stream. */
     cliq_when (*begin)(void *context, uint64_t *shared);
-    void (*end)(void *context);
+    void (*end)(void *context, cliq_comm *comm);
     void *context;
 };
 

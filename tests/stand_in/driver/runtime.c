@@ -226,6 +226,11 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t *executable, cudaGraph_t graph,
     FORWARD(cuGraphInstantiateWithFlags(executable, graph, flags));
 }
 
+/* Graphs need no room on this device. */
+cudaError_t cudaGraphUpload(cudaGraphExec_t executable, cudaStream_t stream) {
+    return executable && stream ? cudaSuccess : cudaErrorInvalidValue;
+}
+
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
     FORWARD(cuGraphLaunch(executable, stream));
 }
