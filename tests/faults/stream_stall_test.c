@@ -27,6 +27,7 @@ TEST(freeing_waits_for_no_stopped_peer) {
 
 /* The two kinds are separate series, so until the deadline each rank may yet make the other's call. */
 static void differ_in_kind(struct gpu_rank *g) {
+    sleep_for(g->rank == *(int *)g->data ? 0.2 : 0); /* so the other is likely to report */
     cliq_allreduce(g->comm, g->memory, g->memory, 9, CLIQ_I32, CLIQ_SUM,
                    g->rank ? cliq_on(g->stream) : CLIQ_NOW);
     EXPECT(finish(g), CLIQ_ERR_TIMEOUT, "kept allreduce(count 9, i32, sum)", "stream");
@@ -36,5 +37,6 @@ static void differ_in_kind(struct gpu_rank *g) {
 }
 
 TEST(a_host_call_against_a_stream_call_shows_both) {
-    RUN_GPU(2, differ_in_kind, .timeout = 2);
+    for (int later = 0; later < 2; later++)
+        RUN_GPU(2, differ_in_kind, .timeout = 2, .data = &later);
 }
