@@ -75,8 +75,8 @@ static void *tend(void *argument) {
             next_sweep = now + SWEEP_PERIOD;
             cq_wire_sweep(wire, now);
         }
-        if (cq_member(wire->group, wire->group->rank)
-                ->has_left) { /* a stream may wait for an access to end */
+        /* The communicator is being freed, and first awaits its streams, which may await an access. */
+        if (cq_member(wire->group, wire->group->rank)->has_left) {
             leave(wire, true);
             break;
         }
