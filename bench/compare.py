@@ -92,6 +92,8 @@ class Runner:
             sizes,
             "--rounds",
             str(options.rounds),
+            "--late",
+            str(options.late),
         ]
         command += ["--collectives", options.collectives if where == "host" else "allreduce"]
         if peer:
@@ -216,6 +218,7 @@ def main() -> None:
     parser.add_argument("--on", choices=("all", "host", "tcp", "gpu"), default="all")
     parser.add_argument("--collectives", default="all", help="as for `cliq bench`")
     parser.add_argument("--sizes", help="as for `cliq bench`")
+    parser.add_argument("--late", type=int, default=0, help="as for `cliq bench`")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each contender gets in a pass")
     parser.add_argument("--passes", type=int, default=3, help="times that each program is started")
     parser.add_argument(

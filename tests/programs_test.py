@@ -7,6 +7,7 @@ import json
 import re
 import sys
 import tempfile
+import time
 import unittest
 from pathlib import Path
 
@@ -67,6 +68,11 @@ class OnHost(Programs):
     def test_bench_verifies_every_collective(self):
         rows = self.bench("--on", "host", "-n", 3, "--collectives", "all")["rows"]
         self.assertEqual(len({row["collective"] for row in rows}), 12)
+
+    def test_bench_can_make_a_rank_late(self):
+        start = time.monotonic()
+        self.assertEqual(len(self.bench("--on", "host", "--late", 50000)["rows"]), 4)
+        self.assertGreater(time.monotonic() - start, 4 * 3 * 0.05)  # a row takes three calls or more
 
     def test_bench_notices_a_wrong_result(self):
         peer = BUILD / "tests" / "libwrong_peer.so"

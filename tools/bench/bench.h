@@ -15,6 +15,7 @@ struct bench {
     cliq_type type;
     cliq_op op;
     int rounds;
+    uint64_t lateness; /* of the last rank */
     bool json;
 
     cliq_comm *comm;

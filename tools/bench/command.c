@@ -24,6 +24,7 @@ static const char usage[] =
     "  --op OP               sum (default), prod, min, max or avg\n"
     "  --on WHERE            host, gpu, or all (default: the host, and a GPU if there is one)\n"
     "  --rounds N            turns that each contender gets at each size (default 9)\n"
+    "  --late MICROSECONDS   on the host, the last rank comes this late; times count from its arrival\n"
     "  --json                print JSON instead of tables\n"
     "  --join                be one rank of a job that a launcher has started\n"
     "  --peer PLUGIN         also time another library; `make bench` builds these\n";
@@ -100,6 +101,7 @@ static void read_option(struct request *request, int option) {
             quit(EXIT_USAGE, "--on is \"%s\"; it must be host, gpu or all", optarg);
         break;
     case 'r': bench->rounds = number_option("--rounds", optarg, 1, MOST_ROUNDS); break;
+    case 'l': bench->lateness = (uint64_t)number_option("--late", optarg, 0, 1000000) * CQ_MICROSECOND; break;
     case 'j': bench->json = true; break;
     case 'p': request->peer_path = optarg; break;
     case 'S': cq_parse_number(optarg, &request->started_at); /* fall through */
@@ -115,6 +117,7 @@ static void read_request(struct request *request, int argc, char **argv) {
                                             {"op", required_argument, NULL, 'o'},
                                             {"on", required_argument, NULL, 'w'},
                                             {"rounds", required_argument, NULL, 'r'},
+                                            {"late", required_argument, NULL, 'l'},
                                             {"json", no_argument, NULL, 'j'},
                                             {"join", no_argument, NULL, 'J'},
                                             {"peer", required_argument, NULL, 'p'},

@@ -61,7 +61,9 @@ static double time_call(struct arena *arena, enum contender contender, struct be
     pattern_write(&arena->of_rank[rank], arena->phase, arena->in[contender], shape.in_blocks * bytes);
 
     must(cliq_barrier(bench->comm, CLIQ_NOW));
-    const uint64_t start = cq_now();
+    const uint64_t start = cq_now() + bench->lateness;
+    while (bench->lateness && rank == cliq_size(bench->comm) - 1 && cq_now() < start) {
+    }
     if (contender == PEER)
         bench->peer->call(&call);
     else
@@ -75,7 +77,7 @@ static double time_call(struct arena *arena, enum contender contender, struct be
             quit(EXIT_FAILURE, "wrong result from %s at %zu bytes on rank %d",
                  contender == PEER ? bench->peer->name() : "cliq", bytes, rank);
     }
-    const double time = (double)(end - start) / 1e3;
+    const double time = (double)(cq_max(end, start) - start) / 1e3;
     return call.collective == BENCH_PINGPONG ? time / 2 : time;
 }
 
