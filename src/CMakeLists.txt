@@ -8,6 +8,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   target_sources(cliq_objects PRIVATE reduce/neon.c)
 else()
   target_sources(cliq_objects PRIVATE reduce/avx2.c reduce/avx512.c)
+  # Tuned for no processor, gcc clears a call's record with a string instruction, which is slow to start.
+  set_source_files_properties(api/reductions.c api/movements.c PROPERTIES COMPILE_OPTIONS -mtune=skylake)
   set_source_files_properties(reduce/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c;-mprfchw")
   set_source_files_properties(reduce/avx512.c PROPERTIES COMPILE_OPTIONS
                               "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mprfchw")
