@@ -16,7 +16,7 @@ static void choose_limits(struct cq_host *host) {
     host->tray_bytes = chunk != CQ_UNSET ? cq_max(chunk, least) : cq_min(usual, 512 * CQ_KIB);
     host->tray_bytes = cq_round_up(host->tray_bytes, cq_page_bytes());
     host->one_shot_most = (host->is_crowded ? 64 : 4) * CQ_KIB / size;
-    host->zero_copy_from = 8 * CQ_KIB;
+    host->zero_copy_from = host->one_shot_most + 1; /* it has the meetings of two-shot, without the copies */
     host->stream_from = cq_max(cache[2] / size, cache[1]);
 }
 

@@ -74,6 +74,15 @@ static cliq_status by_packet(struct job *job) {
     return CLIQ_OK;
 }
 
+/* A reduction has too many instructions for each line to keep many lines on their way by itself. */
+CQ_INLINE void ask_for_lines(const struct job *job, size_t bytes) {
+    const struct cq_group *group = job->host->group;
+    if (group->size != 2)
+        return;
+    for (size_t at = 0; at < cq_min(bytes, 2 * CQ_KIB); at += CQ_LINE)
+        __builtin_prefetch((const char *)job->in[1 - group->rank] + at);
+}
+
 /* Every rank stages all of a chunk, and reduces all of it: one meeting. */
 static cliq_status one_shot_chunk(struct job *job, size_t at, size_t bytes) {
     const struct cq_host *host = job->host;
@@ -87,6 +96,8 @@ static cliq_status one_shot_chunk(struct job *job, size_t at, size_t bytes) {
     CQ_TRY(meet_staged(job));
     for (int rank = 0; rank < host->group->size; rank++)
         job->in[rank] = cq_peer_tray(host, rank);
+    if (job->wants_result && !job->expected)
+        ask_for_lines(job, bytes);
     if (job->wants_result)
         reduce_to_result(job, job->call->in + at, at, bytes);
     return CLIQ_OK;
@@ -118,6 +129,7 @@ static cliq_status two_shot_chunk(struct job *job, size_t at, size_t bytes) {
 
     for (int rank = 0; rank < size; rank++)
         job->in[rank] = cq_peer_tray(host, rank) + own.at;
+    ask_for_lines(job, own.bytes);
     job->in[own_rank] = in + own.at;
     int outs = 0;
     if (job->wants_result)
