@@ -18,7 +18,7 @@ static cliq_status make_copy(cliq_comm *comm, enum cq_request_kind kind, struct 
         return cq_fail_memory("a copy of device memory");
     transfer->data = copy;
     const cliq_status status = kind == CQ_SEND_REQUEST
-                                   ? cq_gpu_copy(comm->gpu, transfer->data, buffer.address, buffer.bytes)
+                                   ? cq_gpu_download(comm->gpu, transfer->data, buffer.address, buffer.bytes)
                                    : CLIQ_OK;
     if (status == CLIQ_OK)
         *device_data = buffer.address;
@@ -33,8 +33,8 @@ static cliq_status drop_copy(const cliq_comm *comm, enum cq_request_kind kind,
     const bool has_arrived =
         kind == CQ_RECEIVE_REQUEST && (status == CLIQ_OK || status == CLIQ_ERR_TRUNCATED);
     const cliq_status copied =
-        cq_gpu_copy(comm->gpu, device_data, transfer->data,
-                    has_arrived ? cq_min(transfer->envelope.bytes, transfer->bytes) : 0);
+        cq_gpu_upload(comm->gpu, device_data, transfer->data,
+                      has_arrived ? cq_min(transfer->envelope.bytes, transfer->bytes) : 0);
     free(transfer->data);
     return copied == CLIQ_OK ? status : copied;
 }

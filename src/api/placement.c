@@ -26,7 +26,7 @@ static cliq_status copy_in(const cliq_comm *comm, const struct cq_device_buffer 
         if (!(copies[i] = malloc(buffers[i].bytes)))
             return cq_fail_memory("a copy of device memory");
         if (i != CQ_OUT)
-            CQ_TRY(cq_gpu_copy(comm->gpu, copies[i], buffers[i].address, buffers[i].bytes));
+            CQ_TRY(cq_gpu_download(comm->gpu, copies[i], buffers[i].address, buffers[i].bytes));
     }
     return CLIQ_OK;
 }
@@ -35,10 +35,11 @@ static cliq_status copy_back(const cliq_comm *comm, const struct cq_call *call,
                              const struct cq_device_buffer *buffers, char *const *copies) {
     struct cq_extent run;
     for (int rank = 0; copies[CQ_OUT] && cq_call_next_written(call, comm->size, &rank, &run);)
-        CQ_TRY(cq_gpu_copy(comm->gpu, buffers[CQ_OUT].address + run.at, copies[CQ_OUT] + run.at, run.bytes));
+        CQ_TRY(
+            cq_gpu_upload(comm->gpu, buffers[CQ_OUT].address + run.at, copies[CQ_OUT] + run.at, run.bytes));
     const struct cq_device_buffer *residual = &buffers[CQ_RESIDUAL];
-    return cq_gpu_copy(comm->gpu, residual->address, copies[CQ_RESIDUAL],
-                       copies[CQ_RESIDUAL] ? residual->bytes : 0);
+    return cq_gpu_upload(comm->gpu, residual->address, copies[CQ_RESIDUAL],
+                         copies[CQ_RESIDUAL] ? residual->bytes : 0);
 }
 
 static cliq_status run_on_copies(cliq_comm *comm, struct cq_call call, cq_host_collective *on_host,

@@ -135,9 +135,9 @@ static cq_ranks find_missing(const struct cq_streams *streams) {
 
 bool cq_delegated_open_gates(const struct cq_streams *streams, uint64_t now) {
     const struct cq_group *group = streams->group;
-    /* A kernel that begins from now on sees the fault. None has begun without full gates, or an offer. */
-    const bool may_be_running = (!find_missing(streams) && !cq_has_crashed(group, 0)) ||
-                                (*gate(streams, 0) & CQ_GATE_OFFERED && !cq_has_crashed(group, 1));
+    /* A kernel that begins from now on sees the fault. None has begun without full gates, or an offer. One
+     * that has begun may outlive its process. */
+    const bool may_be_running = !find_missing(streams) || *gate(streams, 0) & CQ_GATE_OFFERED;
     if (may_be_running && now - streams->faulted_since < CQ_KERNEL_GRACE)
         return true;
     bool was_holding = false;

@@ -66,7 +66,7 @@ static cliq_status make_control(struct cq_streams *streams, const struct cq_reac
     }
     struct cq_control *control = (struct cq_control *)cq_region_part(region, streams->group->rank);
     streams->launch.control = control;
-    own = cq_gpu_copy(streams->gpu, control->of, region->part, sizeof control->of);
+    own = cq_gpu_upload(streams->gpu, control->of, region->part, sizeof control->of);
     CQ_TRY(
         cq_reach_gather(reach, own, &(uint64_t){(uintptr_t)streams->launch.board}, sizeof *anchors, anchors));
     streams->anchor = anchors[0];

@@ -64,7 +64,8 @@ static cliq_status make_copies(struct cq_access *access, int own_rank) {
         pieces[i] = (struct cq_piece){copy, original->bytes, original->offset};
         copy += original->bytes;
         if (access->kind == CQ_PUT)
-            CQ_TRY(cq_gpu_copy(access->exposure->parts.gpu, pieces[i].data, original->data, original->bytes));
+            CQ_TRY(cq_gpu_download(access->exposure->parts.gpu, pieces[i].data, original->data,
+                                   original->bytes));
     }
     return CLIQ_OK;
 }
@@ -74,15 +75,15 @@ static cliq_status conclude(struct cq_access *access, cliq_status status) {
     const struct cq_piece *first = access->pieces;
     if (status == CLIQ_OK && cq_is_atomic(access) && first->is_on_device)
         status =
-            cq_gpu_copy(access->exposure->parts.gpu, first->data, &access->before, sizeof access->before);
+            cq_gpu_upload(access->exposure->parts.gpu, first->data, &access->before, sizeof access->before);
     else if (status == CLIQ_OK && cq_is_atomic(access) && first->data)
         memcpy(first->data, &access->before, sizeof access->before);
     if (!access->originals)
         return status;
     for (size_t i = 0; status == CLIQ_OK && access->kind == CQ_GET && i < access->count; i++) {
         if (access->pieces[i].data != access->originals[i].data)
-            status = cq_gpu_copy(access->exposure->parts.gpu, access->originals[i].data,
-                                 access->pieces[i].data, access->pieces[i].bytes);
+            status = cq_gpu_upload(access->exposure->parts.gpu, access->originals[i].data,
+                                   access->pieces[i].data, access->pieces[i].bytes);
     }
     free(access->pieces);
     access->pieces = access->originals;

@@ -38,9 +38,9 @@ cliq_status cq_copier_create(const struct cq_driver *driver, struct cq_copier **
 void cq_copier_destroy(const struct cq_driver *driver, struct cq_copier *copier) {
     if (!copier)
         return;
-    if (copier->stream)
+    if (driver && copier->stream)
         driver->destroy_stream(copier->stream);
-    if (copier->is_pinned)
+    if (driver && copier->is_pinned)
         driver->unpin(copier->memory);
     cq_shared_unmap(copier->memory, PINNED_BYTES);
     free(copier);
@@ -70,9 +70,15 @@ static bool is_pageable(const struct cq_gpu *gpu, const void *address) {
     return facts.kind == CQ_UNKNOWN_MEMORY;
 }
 
-void cq_copies_add(struct cq_copies *copies, char *to, const char *from, size_t bytes) {
-    const bool uploads = bytes && is_pageable(copies->gpu, from);
-    if (bytes && !uploads && !is_pageable(copies->gpu, to)) {
+void cq_copies_add(struct cq_copies *copies, char *to, bool to_device, const char *from, bool from_device,
+                   size_t bytes) {
+    if (bytes == 0)
+        return;
+    if (!to_device && !from_device) {
+        memmove(to, from, bytes);
+        return;
+    }
+    if ((to_device && from_device) || !is_pageable(copies->gpu, to_device ? from : to)) {
         queue(copies, to, from, bytes);
         return;
     }
@@ -80,13 +86,13 @@ void cq_copies_add(struct cq_copies *copies, char *to, const char *from, size_t 
         char *room = (char *)copies->gpu->copier->memory + copies->used;
         some = cq_min(bytes - at, PINNED_BYTES - copies->used);
         copies->used += some;
-        if (uploads)
+        if (to_device)
             queue(copies, to + at, memcpy(room, from + at, some), some);
         else
             queue(copies, room, from + at, some);
-        if (!uploads || copies->used == PINNED_BYTES)
+        if (from_device || copies->used == PINNED_BYTES)
             drain(copies);
-        if (!uploads && copies->status == CLIQ_OK)
+        if (from_device && copies->status == CLIQ_OK)
             memcpy(to + at, room, some);
     }
 }
@@ -98,11 +104,20 @@ cliq_status cq_copies_end(struct cq_copies *copies) {
     return copies->status;
 }
 
-cliq_status cq_gpu_copy(const struct cq_gpu *gpu, void *to, const void *from, size_t bytes) {
+static cliq_status copy_one(const struct cq_gpu *gpu, void *to, const void *from, size_t bytes,
+                            bool uploads) {
     struct cq_copies copies;
     if (bytes == 0)
         return CLIQ_OK;
     CQ_TRY(cq_copies_begin(gpu, &copies));
-    cq_copies_add(&copies, to, from, bytes);
+    cq_copies_add(&copies, to, uploads, from, !uploads, bytes);
     return cq_copies_end(&copies);
+}
+
+cliq_status cq_gpu_upload(const struct cq_gpu *gpu, void *to, const void *from, size_t bytes) {
+    return copy_one(gpu, to, from, bytes, true);
+}
+
+cliq_status cq_gpu_download(const struct cq_gpu *gpu, void *to, const void *from, size_t bytes) {
+    return copy_one(gpu, to, from, bytes, false);
 }

@@ -8,11 +8,12 @@
 
 #include "device/gpu.h"
 
-/* These two need the GPU's context. The second accepts NULL, and must follow in any case. */
+/* These two need the GPU's context. The second must follow in any case; its `driver` is NULL if the context
+ * is gone. */
 cliq_status cq_copier_create(const struct cq_driver *driver, struct cq_copier **result);
 void cq_copier_destroy(const struct cq_driver *driver, struct cq_copier *copier);
 
-/* A series of copies, each to or from device memory. They are done once it has ended. */
+/* A series of copies. They are done once it has ended. */
 struct cq_copies {
     const struct cq_gpu *gpu;
     struct cq_visit visit;
@@ -20,8 +21,10 @@ struct cq_copies {
     cliq_status status;
 };
 cliq_status cq_copies_begin(const struct cq_gpu *gpu, struct cq_copies *copies);
-void cq_copies_add(struct cq_copies *copies, char *to, const char *from, size_t bytes);
+void cq_copies_add(struct cq_copies *copies, char *to, bool to_device, const char *from, bool from_device,
+                   size_t bytes);
 cliq_status cq_copies_end(struct cq_copies *copies);
 
-/* A series of one. */
-cliq_status cq_gpu_copy(const struct cq_gpu *gpu, void *to, const void *from, size_t bytes);
+/* Series of one, between the host and the device. */
+cliq_status cq_gpu_upload(const struct cq_gpu *gpu, void *to, const void *from, size_t bytes);
+cliq_status cq_gpu_download(const struct cq_gpu *gpu, void *to, const void *from, size_t bytes);

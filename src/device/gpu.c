@@ -93,7 +93,7 @@ static void destroy(struct record *record) {
         driver->unpin(pinned->address);
         cq_shared_unmap(pinned->address, pinned->bytes);
     }
-    cq_copier_destroy(driver, record->gpu.copier);
+    cq_copier_destroy(entered ? driver : NULL, record->gpu.copier);
     if (entered && record->module)
         driver->unload_kernels(record->module);
     if (entered)

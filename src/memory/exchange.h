@@ -58,7 +58,7 @@ struct cq_exchange_member {
     alignas(CQ_APART) cq_bell bell;
     _Atomic uint32_t knocks;
     _Atomic uint32_t has_withdrawn; /* it has left with all its calls done, which recalls everything */
-    char failure[200];              /* why its first import failed; written before the table says so */
+    char failure[200];              /* why an import last failed; written before the table says so */
 };
 
 struct cq_exchange {

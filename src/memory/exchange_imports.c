@@ -36,7 +36,7 @@ static void map_segment(struct cq_exchange *exchange, int owner, const struct cq
         status = CQ_FAIL(CLIQ_ERR_LIMIT, "the address %p is out of range", address);
     if (status != CLIQ_OK) {
         struct cq_exchange_member *own = &exchange->member[exchange->group->rank];
-        if (!own->failure[0])
+        if (!cq_fault(exchange->group)) /* the latest is the likeliest to be needed */
             snprintf(own->failure, sizeof own->failure, "%s", cq_error());
         mapping = cq_mapping(letter->tag, CQ_NOWHERE);
     }

@@ -138,13 +138,17 @@ void cq_parts_destroy(struct cq_parts *parts) {
 
 /* ---- Copying ---- */
 
-static cliq_status copy_by_gpu(const struct cq_gpu *gpu, char *part, const struct cq_piece *pieces,
-                               size_t count, bool writes) {
+static cliq_status copy_by_gpu(const struct cq_gpu *gpu, const struct cq_part *part,
+                               const struct cq_piece *pieces, size_t count, bool writes) {
     struct cq_copies copies;
     CQ_TRY(cq_copies_begin(gpu, &copies));
-    for (const struct cq_piece *piece = pieces; piece < pieces + count; piece++)
-        cq_copies_add(&copies, writes ? part + piece->offset : piece->data,
-                      writes ? piece->data : part + piece->offset, piece->bytes);
+    for (const struct cq_piece *piece = pieces; piece < pieces + count; piece++) {
+        char *there = part->address + piece->offset;
+        if (writes)
+            cq_copies_add(&copies, there, part->is_on_device, piece->data, piece->is_on_device, piece->bytes);
+        else
+            cq_copies_add(&copies, piece->data, piece->is_on_device, there, part->is_on_device, piece->bytes);
+    }
     return cq_copies_end(&copies);
 }
 
@@ -182,7 +186,7 @@ static cliq_status copy(const struct cq_parts *parts, int rank, const struct cq_
     if (part->way == CQ_THROUGH_KERNEL)
         return copy_through_kernel(parts->remote->pid[rank], part->address, pieces, count, writes);
     if (needs_gpu)
-        return copy_by_gpu(parts->gpu, part->address, pieces, count, writes);
+        return copy_by_gpu(parts->gpu, part, pieces, count, writes);
     for (const struct cq_piece *piece = pieces; piece < pieces + count; piece++) {
         if (piece->bytes)
             memmove(writes ? part->address + piece->offset : piece->data,

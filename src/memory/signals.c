@@ -16,7 +16,7 @@ static cliq_status fill_state(struct cq_signals *signals, const struct cq_reach 
             (struct cliq_device_counters_ *)(cq_region_part(&signals->region, rank) + sizeof state);
     }
     CQ_TRY(cq_lookout_join(reach, &signals->lookout, &state.news));
-    return cq_gpu_copy(reach->gpu, cq_region_part(&signals->region, window->rank), &state, sizeof state);
+    return cq_gpu_upload(reach->gpu, cq_region_part(&signals->region, window->rank), &state, sizeof state);
 }
 
 cliq_status cq_signals_create(struct cq_signals *signals, const struct cq_reach *reach,

@@ -93,7 +93,8 @@ CQ_DEVICE bool hear_calls(const cq_launch &launch, Notes &notes) {
 /* Returns once this block has finished on every rank, with its writes visible. One set of words is enough,
  * since the next call begins with a meeting. */
 CQ_DEVICE bool meet_when_done(const cq_launch &launch, Notes &notes) {
-    /* Even after a fault, peers get time to finish writing to buffers that the caller is about to reuse. */
+    /* After a fault, peers get time to finish writing to buffers that the caller is about to reuse. So does a
+     * dead one, whose kernel may outlive it. */
     constexpr uint64_t GRACE = 50000000;
     const auto flag = [&](int receiver, int sender) {
         /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): it takes threadIdx.x to be any number */

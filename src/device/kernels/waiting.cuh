@@ -143,7 +143,7 @@ CQ_DEVICE bool await(const cq_launch &launch, Notes &notes, int peer, Test has_a
         start = start ? start : now;
         int culprit;
         const cq_trouble trouble = look_around(launch, peer, now - start, next_host_check, culprit);
-        if (trouble == CQ_NO_TROUBLE || (trouble == CQ_STOPPED && now - start < grace))
+        if (trouble == CQ_NO_TROUBLE || (trouble != CQ_PEER_LATE && now - start < grace))
             continue;
         __threadfence_system(); /* a peer may have done its part just before it went */
         if (has_arrived())

@@ -123,10 +123,10 @@ active [2] proctype keeper() {
     bool may_be_running;
 end:
     atomic { fault || stop -> stop = true };
-    may_be_running = has_arrived(0) && !has_crashed[0];
+    may_be_running = has_arrived(0);
     may_be_running = may_be_running && has_arrived(1);
 #if BROKEN != 2 /* an offer earns no grace */
-    may_be_running = may_be_running || gate[0] & OFFERED && !has_crashed[1];
+    may_be_running = may_be_running || gate[0] & OFFERED;
 #endif
     atomic { !may_be_running || !is_working[0] && !is_working[1] -> may_be_running = false };
 end_opening:
