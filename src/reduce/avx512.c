@@ -9,8 +9,9 @@ CQ_INLINE wide widen_f16(vec codes) {
 }
 
 CQ_INLINE vec narrow_f16(wide values) {
-    const __m256i low = _mm512_cvtps_ph((__m512)values.part[0], _MM_FROUND_TO_NEAREST_INT);
-    const __m256i high = _mm512_cvtps_ph((__m512)values.part[1], _MM_FROUND_TO_NEAREST_INT);
+    const __mmask16 all = 0xffff; /* without optimisation, gcc's unmasked form draws a warning */
+    const __m256i low = _mm512_maskz_cvtps_ph(all, (__m512)values.part[0], _MM_FROUND_TO_NEAREST_INT);
+    const __m256i high = _mm512_maskz_cvtps_ph(all, (__m512)values.part[1], _MM_FROUND_TO_NEAREST_INT);
     return (vec)_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
 }
 

@@ -9,7 +9,7 @@ struct cq_reduction {
     const void *const *in;
     void *const *out;
     const double *scale; /* a factor for each in; read only by a scaled sum */
-    int ins;
+    int ins;             /* at most CQ_MAX_RANKS */
     int outs;
     int streamed;  /* this many leading outs are too large to be worth caching */
     bool prefetch; /* the processor will not by itself ask early enough for other cores' lines */

@@ -125,8 +125,22 @@ CQ_INLINE void reduce_vectors(cliq_type type, cliq_op op, const struct cq_reduct
     reduce_many(type, op, *r, middle, end, 1);
 }
 
-CQ_INLINE void reduce_range(cliq_type type, cliq_op op, const struct cq_reduction *r, size_t begin,
-                            size_t end) {
+/* Reduces less than a vector's worth of bytes, by padding them to one. */
+static __attribute__((noinline)) void reduce_padded(cq_reduce_fn *reduce, const struct cq_reduction *r,
+                                                    size_t at, size_t bytes, size_t lanes) {
+    vec padded[CQ_MAX_RANKS];
+    const void *in[CQ_MAX_RANKS];
+    for (int i = 0; i < r->ins; i++) {
+        padded[i] = splat(0);
+        in[i] = memcpy(&padded[i], (const char *)r->in[i] + at, bytes);
+    }
+    reduce(&(struct cq_reduction){in, (void *[]){padded}, r->scale, r->ins, 1}, 0, lanes);
+    for (int out = 0; out < r->outs; out++)
+        memcpy((char *)r->out[out] + at, padded, bytes);
+}
+
+CQ_INLINE void reduce_range(cq_reduce_fn *self, cliq_type type, cliq_op op, const struct cq_reduction *r,
+                            size_t begin, size_t end) {
     cq_reduce_fn *const portable = cq_portable.reduce[type][op];
     const size_t size = cq_types[type].size;
     if (r->streamed) {
@@ -139,7 +153,9 @@ CQ_INLINE void reduce_range(cliq_type type, cliq_op op, const struct cq_reductio
     reduce_vectors(type, op, r, begin * size, tail * size);
     if (r->streamed)
         stream_fence();
-    if (tail < end)
+    if (end - tail > (cq_is_float(type) && size < sizeof(float) ? 2 : 4))
+        reduce_padded(self, r, tail * size, (end - tail) * size, VECTOR_BYTES / size);
+    else if (tail < end)
         portable(r, tail, end);
 }
 
@@ -210,7 +226,7 @@ CQ_EACH_NORMALIZED(CQ_DEFINE_NORMALIZE)
 
 #define DEFINE(type, op)                                                                                     \
     static void reduce_##type##_##op(const struct cq_reduction *reduction, size_t begin, size_t end) {       \
-        reduce_range(type, op, reduction, begin, end);                                                       \
+        reduce_range(reduce_##type##_##op, type, op, reduction, begin, end);                                 \
     }
 #define LIST(type, op) [type][op] = reduce_##type##_##op,
 
