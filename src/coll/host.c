@@ -15,8 +15,8 @@ static void choose_limits(struct cq_host *host) {
     const size_t least = size * 2 * CQ_LINE; /* a line for each rank, beside an uneven call's counts */
     host->tray_bytes = chunk != CQ_UNSET ? cq_max(chunk, least) : cq_min(usual, 512 * CQ_KIB);
     host->tray_bytes = cq_round_up(host->tray_bytes, cq_page_bytes());
-    host->one_shot_most = (host->is_crowded ? 64 : 4) * CQ_KIB / size;
-    host->zero_copy_from = host->one_shot_most + 1; /* it has the meetings of two-shot, without the copies */
+    host->one_shot_most = (host->is_crowded ? 2 * cache[0] : cache[0] / 8) / size;
+    host->zero_copy_from = cache[0] / 4;
     host->stream_from = cq_max(cache[2] / size, cache[1]);
 }
 

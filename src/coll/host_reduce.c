@@ -88,8 +88,10 @@ static cliq_status one_shot_chunk(struct job *job, size_t at, size_t bytes) {
     const struct cq_host *host = job->host;
     if (job->others_want_result)
         memcpy(cq_own_tray(host), job->call->in + at, bytes);
-    /* Fewer lines gain nothing by this, and more are taken from the peer while it still writes them. */
-    if (host->group->size == 2 && job->wants_result && bytes >= CQ_KIB / 2 && bytes <= CQ_KIB) {
+    /* Fewer lines gain nothing by this. More, or a ragged last one, are taken from the peer while it still
+     * writes them. */
+    if (host->group->size == 2 && job->wants_result && bytes >= CQ_KIB / 2 && bytes <= CQ_KIB &&
+        bytes % CQ_LINE == 0) {
         job->expected = cq_tray(host, 1 - host->group->rank, host->trays_passed + 1);
         job->expected_bytes = bytes;
     }
