@@ -6,7 +6,7 @@
 #include "link/wire.h"
 #include "reduce/reduce.h"
 
-#define CQ_PIECE_BYTES (256 * CQ_KIB)
+#define CQ_PIECE_BYTES (512 * CQ_KIB)
 
 /* A buffer of `bytes`, in blocks of `each`, of which the last ones may be short or empty; or in uneven ones.
  */

@@ -35,7 +35,7 @@ cliq_status cq_hosts_lay_out(struct cq_hosts *hosts, const struct cq_card *cards
     enum { TABLES = 5 };
     const size_t count = (size_t)size;
     int *tables = calloc(TABLES * count, sizeof *tables);
-    *hosts = (struct cq_hosts){.work_bytes = cq_max(8 * CQ_PIECE_BYTES, count * CQ_LINE)};
+    *hosts = (struct cq_hosts){.work_bytes = cq_max(4 * CQ_PIECE_BYTES, count * CQ_LINE)};
     hosts->map.host_of = tables;
     hosts->engine.piece = aligned_alloc(CQ_LINE, CQ_PIECE_BYTES + hosts->work_bytes);
     if (!tables || !hosts->engine.piece)
