@@ -203,8 +203,8 @@ TEST(a_killed_rank_is_named_by_all) {
 static cliq_status call_oddly(const struct rank *self, int way) {
     static int32_t in[300000], out[300000];
     const bool is_odd = self->rank == 3;
-    const size_t usual[] = {5, 65536, 7, 0};
-    const size_t odd[] = {5, 131072, 7, 0};
+    const size_t usual[] = {5, 131072, 7, 0}; /* whole pieces on the wire */
+    const size_t odd[] = {5, 262144, 7, 0};
     switch (way) {
     case 0: return cliq_allreduce(self->comm, in, out, is_odd ? 2 : 200000, CLIQ_I32, CLIQ_SUM, CLIQ_NOW);
     case 1: return cliq_allreduce(self->comm, in, out, 9, CLIQ_I32, is_odd ? CLIQ_MAX : CLIQ_SUM, CLIQ_NOW);
