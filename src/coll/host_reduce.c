@@ -91,7 +91,7 @@ static cliq_status one_shot_chunk(struct job *job, size_t at, size_t bytes) {
     /* Fewer lines gain nothing by this. More, or a ragged last one, are taken from the peer while it still
      * writes them. */
     if (host->group->size == 2 && job->wants_result && bytes >= CQ_KIB / 2 && bytes <= CQ_KIB &&
-        bytes % CQ_LINE == 0) {
+        bytes % CQ_LINE == 0 && cq_types[job->call->type].size >= sizeof(float)) {
         job->expected = cq_tray(host, 1 - host->group->rank, host->trays_passed + 1);
         job->expected_bytes = bytes;
     }
@@ -253,13 +253,15 @@ CQ_INLINE cliq_status run(struct cq_host *host, const struct cq_call *call,
     job.reduce = cq_reducer(host->set, call->type, call->op);
     job.wants_result = true;
     job.others_want_result = host->group->size > 1;
-    job.streams = call->bytes >= host->stream_from;
+    job.streams =
+        call->bytes >= host->stream_from && call->in != call->out; /* in place, its lines are cached */
     job.has_met = false;
     job.expected = NULL;
     job.expected_bytes = 0;
     job.reduction = (struct cq_reduction){job.in, job.out, job.scale, .ins = host->group->size};
     /* Conversions fill the processor's window with work, which leaves it too few loads in flight. */
-    job.reduction.prefetch = call->type >= CLIQ_F8E4M3 && call->type <= CLIQ_BF16 && call->bytes > CQ_LINE;
+    job.reduction.prefetch = call->type >= CLIQ_F8E4M3 && call->type <= CLIQ_BF16 &&
+                             call->bytes > (host->group->size == 2 ? 2 * CQ_KIB : CQ_LINE);
 
     const cq_float_mode callers = cq_ieee_begin();
     const cliq_status status = select(&job);
