@@ -216,7 +216,8 @@ static cliq_status by_zero_copy(struct job *job) {
     }
     /* Most of what is written here would have to be fetched from other cores, so streaming pays sooner. */
     job->reduction.prefetch = true;
-    reduce(job, group->size, call->bytes >= job->host->stream_from / 2 ? group->size : 0, own.bytes);
+    reduce(job, group->size,
+           call->bytes >= job->host->stream_from / 2 && call->in != call->out ? group->size : 0, own.bytes);
     return cq_meet_last(group);
 }
 
