@@ -119,17 +119,18 @@ def draw_panel(panel: Panel, styles: dict[str, tuple[str, str]]) -> Iterator[str
         y = BOTTOM + 44 + index * LEGEND_STEP
         yield stroke([(14, y - 4), (44, y - 4)], colour, width, dashes)
         yield text(52, y, name)
-    labelled = -math.inf
+    labelled, drop = -math.inf, 15
     for size, time in panel.cliq.items():
         x = x_of(size)
         if x - labelled < 23:
             continue
+        drop = 27 if x - labelled < 34 and drop == 15 else 15  # so that close figures do not collide
         labelled = x
         for y, word in zip((BOTTOM + 13, BOTTOM + 25), size_text(size).split()):
             yield text(x, y, word, f'fill="{FAINT}" text-anchor="middle" font-size="11"')
         if speedup := panel.speedups.get(size):
             style = f'fill="{CLIQ}" text-anchor="middle" font-size="11" font-weight="bold"'
-            yield text(x + 6, y_of(time) + 15, f"{speedup:.{int(speedup < 10)}f}x", style)
+            yield text(x + 6, y_of(time) + drop, f"{speedup:.{int(speedup < 10)}f}x", style)
 
 
 def draw(panels: Sequence[Panel]) -> str:

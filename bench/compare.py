@@ -152,7 +152,9 @@ def measure(options: argparse.Namespace) -> Results:
     return results
 
 
-def cells(collective: str, scenario: str, size: int, row: Row, ranks: int) -> dict[str, str]:
+def cells(
+    collective: str, scenario: str, size: int, row: Row, ranks: int, has_targets: bool
+) -> dict[str, str]:
     time, share, least = row.figure("median_us"), row.figure("share_of_copy"), row.least_speedup()
     line = {"size": size_text(size), "cliq us": f"{time:.2f}"}
     if crossings := row.cliq.get("crossing_ns"):
@@ -163,13 +165,14 @@ def cells(collective: str, scenario: str, size: int, row: Row, ranks: int) -> di
         line[f"{peer} us"] = f"{statistics.median(times):.2f} ({statistics.median(row.speedup[peer]):.1f}x)"
     if least is not None:
         line["vs fastest"] = f"{least:.2f}x"
-    line["target"] = judge(collective, scenario, size, ranks, time, share, least)
+    if has_targets:
+        line["target"] = judge(collective, scenario, size, ranks, time, share, least)
     return line
 
 
-def print_results(results: Results, ranks: int) -> None:
+def print_results(results: Results, ranks: int, has_targets: bool) -> None:
     for (collective, scenario), rows in results.tables.items():
-        lines = [cells(collective, scenario, size, row, ranks) for size, row in rows.items()]
+        lines = [cells(collective, scenario, size, row, ranks, has_targets) for size, row in rows.items()]
         widths = {key: max(len(key), *(len(line.get(key, "")) for line in lines)) for key in lines[0]}
         print(f"\n{collective}, {scenario}, {ranks} ranks")
         for line in [{key: key for key in widths}, *lines]:
@@ -226,7 +229,7 @@ def main() -> None:
     )
     options = parser.parse_args()
     results = measure(options)
-    print_results(results, options.ranks)
+    print_results(results, options.ranks, has_targets=not options.late)
     save(results, options.ranks, options.output or options.build)
 
 
