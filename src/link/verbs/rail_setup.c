@@ -105,9 +105,11 @@ static struct ibv_ah_attr route_to(const struct cq_adapter *adapter, const struc
 }
 
 cliq_status cq_rail_connect(struct cq_rail *rail, const struct cq_rail_address *peer) {
+    enum { SMALLEST_MTU = 256 }; /* whatever a peer says, splitting a message must end */
     const struct cq_adapter *adapter = rail->adapter;
     const struct ibv_port_attr *port = &adapter->port.attributes;
-    rail->longest_message = cq_min(cq_min(port->max_msg_sz, peer->longest_message), 1 << 30);
+    rail->longest_message =
+        cq_min(cq_min(port->max_msg_sz, cq_max(peer->longest_message, SMALLEST_MTU)), 1 << 30);
     struct ibv_qp_attr state = {
         .qp_state = IBV_QPS_RTR,
         .path_mtu = (enum ibv_mtu)cq_min(port->active_mtu, peer->mtu),

@@ -23,4 +23,4 @@ void close_pair(int pair[2]);
 
 typedef void target(struct input input);
 target fuzz_settings, fuzz_ids, fuzz_desk, fuzz_star, fuzz_pmi, fuzz_port, fuzz_bulletins, fuzz_wire,
-    fuzz_mailbox, fuzz_notices, fuzz_visit, fuzz_inquest, fuzz_srun;
+    fuzz_mailbox, fuzz_notices, fuzz_visit, fuzz_inquest, fuzz_srun, fuzz_segments;

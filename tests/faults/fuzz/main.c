@@ -67,7 +67,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t count);
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t count) {
     static target *const targets[] = {fuzz_settings, fuzz_ids,       fuzz_desk, fuzz_star,    fuzz_pmi,
                                       fuzz_port,     fuzz_bulletins, fuzz_wire, fuzz_mailbox, fuzz_notices,
-                                      fuzz_visit,    fuzz_inquest,   fuzz_srun};
+                                      fuzz_visit,    fuzz_inquest,   fuzz_srun, fuzz_segments};
     if (count > 0)
         targets[bytes[0] % CQ_COUNT_OF(targets)]((struct input){bytes + 1, count - 1});
     return 0;
