@@ -105,7 +105,7 @@ active proctype stream_1() {
     has_left[1] = true
 }
 
-#define has_arrived(rank) (gate[rank] & (FULL | DONE))
+#define has_arrived(rank) ((gate[rank] & (FULL | DONE)) != 0)
 
 #ifdef FAULTS
 active proctype mishap() {
