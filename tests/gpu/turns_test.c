@@ -68,6 +68,7 @@ static void expect_end(const struct gpu_rank *g, enum incident incident) {
                 [RANK_1_KILLED] = {CLIQ_ERR_PEER, "rank 1"},
                 [DISAGREEMENT] = {CLIQ_ERR_MISMATCH, "count 7,"},
                 [ABORT] = {CLIQ_ERR_ABORTED, "enough"}};
+    CHECK((size_t)incident < COUNT_OF(ends));
     if (incident == KILLED && g->rank == 1) /* rank 0 had done its part of the first call */
         queue_sum(g, slot(g, 0), slot(g, 0), COUNT);
     EXPECT(finish(g), ends[incident].status, ends[incident].words);
