@@ -100,7 +100,7 @@ static void come_last(struct gpu_rank *g) {
             raise(SIGKILL);
         if (incident == ABORT)
             OK(cliq_comm_abort(g->comm, 1, "enough", 0));
-        sleep_for(0.05);
+        sleep_for(incident == ABORT ? SCALED(0.05, 1) : 0.05); /* for the keepers to stop the kernels */
         CUDA(cudaGraphLaunch(graph, g->stream));
     }
     if (incident == STOPPED) {
