@@ -276,10 +276,14 @@ static size_t chunks_of_row(const struct job *job) {
 
 static cliq_status launch_norm(const struct job *job, enum cq_gpu_algorithm algorithm) {
     const struct cq_streams *streams = job->queueing.streams;
-    struct cq_norm_launch norm = {job->argument.launch,           job->buffer[CQ_RESIDUAL].address,
-                                  job->buffer[CQ_WEIGHT].address, rows_of(job),
-                                  (uint32_t)chunks_of_row(job),   (float)job->call->norm->width,
-                                  job->call->norm->epsilon};
+    struct cq_norm_launch norm = {.launch = job->argument.launch,
+                                  .residual = job->buffer[CQ_RESIDUAL].address,
+                                  .weight = job->buffer[CQ_WEIGHT].address,
+                                  .rows = rows_of(job),
+                                  .chunks = (uint32_t)chunks_of_row(job),
+                                  .reciprocal_chunks = (uint32_t)cq_divide_up(1 << 16, chunks_of_row(job)),
+                                  .reciprocal_width = 1 / (float)job->call->norm->width,
+                                  .epsilon = job->call->norm->epsilon};
     const size_t blocks =
         algorithm == CQ_FUSED_NORM ? norm.rows * norm.chunks : cq_min(norm.rows, streams->limits.lone_blocks);
     norm.launch.in = job->buffer[CQ_IN].address;

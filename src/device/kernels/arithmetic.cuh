@@ -177,12 +177,15 @@ class Accumulator {
 
 struct Move {
     static constexpr bool REDUCES = false;
+    static constexpr bool IS_SUM = false;
     static constexpr bool MAY_SCALE = false;
 };
 
-template <typename Format>
+template <typename SumFormat>
 struct Sum {
+    using Format = SumFormat;
     static constexpr bool REDUCES = true;
+    static constexpr bool IS_SUM = true;
     static constexpr bool MAY_SCALE = false;
     static constexpr int DEPTH = 2;
     template <typename Body>
@@ -193,6 +196,7 @@ struct Sum {
 
 struct General {
     static constexpr bool REDUCES = true;
+    static constexpr bool IS_SUM = false;
     static constexpr bool MAY_SCALE = true;
     static constexpr int DEPTH = 1;
     template <typename Body>

@@ -55,15 +55,17 @@ CQ_DEVICE bool take_tickets(const cq_launch &launch, Notes &notes) {
     return all_is_well(launch, notes);
 }
 
-CQ_DEVICE bool is_last_to_begin(const cq_launch &launch) {
-    return threadIdx.x == 0 && is_last_block(&launch.control->blocks_begun);
+/* The number of blocks that began before this one, to its first thread. Nothing looks at it until the work is
+ * done, so no load waits behind it. */
+CQ_DEVICE uint32_t count_as_begun(const cq_launch &launch) {
+    return threadIdx.x == 0 && gridDim.x > 1 ? atomicInc(&launch.control->blocks_begun, gridDim.x - 1) : 0;
 }
 
-CQ_DEVICE void conclude(const cq_launch &launch, bool was_last_to_begin) {
+CQ_DEVICE void conclude(const cq_launch &launch, uint32_t begun_before) {
     __syncthreads();
     if (threadIdx.x != 0)
         return;
-    if (was_last_to_begin) {
+    if (begun_before == gridDim.x - 1) {
         launch.control->may_begin = 0;
 #pragma unroll 1
         for (int rank = 0; rank < launch.size; rank++)
@@ -87,6 +89,8 @@ CQ_DEVICE void conclude(const cq_launch &launch, bool was_last_to_begin) {
 template <typename Arithmetic>
 CQ_DEVICE void reduce_for_all(const cq_launch &launch, const Notes &notes) {
     const bool scatters = launch.shape.in_step != 0;
+    if (try_plain_allreduce<Arithmetic>(launch, notes, 0, launch.bytes))
+        return;
     const auto reduce = [&](int rank, Team team) {
         const ToRanks to = scatters ? ToRanks{notes, rank, rank + 1, 0} : to_receivers(launch, notes, 0);
         reduce_range<Arithmetic>(launch, team, rank * launch.shape.in_step, to, launch.bytes);
@@ -115,12 +119,12 @@ template <typename Arithmetic>
 CQ_DEVICE void delegated(const cq_launch &launch, Notes &notes) {
     if ((takes_turns(launch) && !has_turn(launch, notes)) || !take_tickets(launch, notes))
         return;
-    const bool was_last_to_begin = is_last_to_begin(launch);
+    const uint32_t begun_before = count_as_begun(launch);
     if constexpr (Arithmetic::REDUCES)
         reduce_for_all<Arithmetic>(launch, notes);
     else
         move_for_all(launch, notes);
-    conclude(launch, was_last_to_begin);
+    conclude(launch, begun_before);
 }
 
 CQ_DEVICE cq_pair pair_of(const cq_uneven_launch &uneven, int rank, int peer) {
@@ -155,5 +159,5 @@ CQ_DEVICE void delegated_uneven(const cq_uneven_launch &uneven, Notes &notes) {
         if (from != to)
             copy_range(team, from, ToBuffer{to}, given.in_bytes);
     });
-    conclude(launch, is_last_to_begin(launch));
+    conclude(launch, count_as_begun(launch));
 }

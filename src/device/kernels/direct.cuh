@@ -12,23 +12,31 @@ CQ_DEVICE bool all_share_multicast(const cq_launch &launch, const Notes &notes, 
     return do_all;
 }
 
-/* Where a rank's share starts: at a whole number of warps' vectors. */
-CQ_DEVICE uint64_t start_of_share(const cq_launch &launch, int rank) {
+/* The bytes that a rank works out for all. They start at a whole number of warps' vectors. */
+struct Share {
+    uint64_t begin, end;
+};
+
+CQ_DEVICE Share own_share(const cq_launch &launch) {
     constexpr uint64_t GRAIN = 32 * CQ_VECTOR_BYTES;
     /* In 32 bits, since a wider division is a long subroutine. */
-    const uint64_t share = launch.bytes / GRAIN >> 32 ? launch.bytes / GRAIN / launch.size
-                                                      : static_cast<uint32_t>(launch.bytes / GRAIN) /
-                                                            static_cast<uint32_t>(launch.size);
-    return rank == launch.size ? launch.bytes : share * GRAIN * rank;
+    const uint64_t grains = launch.bytes / GRAIN >> 32 ? launch.bytes / GRAIN / launch.size
+                                                       : static_cast<uint32_t>(launch.bytes / GRAIN) /
+                                                             static_cast<uint32_t>(launch.size);
+    const uint64_t begin = grains * GRAIN * launch.rank;
+    return {begin, launch.rank == launch.size - 1 ? launch.bytes : begin + grains * GRAIN};
 }
 
 /* Where all receivers get the same result, each rank works out one share and writes it to all. */
 template <typename Arithmetic>
-CQ_DEVICE void reduce_directly(const cq_launch &launch, const Notes &notes, char *multicast_out,
+CQ_DEVICE void reduce_directly(const cq_launch &launch, const Notes &notes, Share share, char *multicast_out,
                                bool switch_adds) {
+    if (!multicast_out && !switch_adds &&
+        try_plain_allreduce<Arithmetic>(launch, notes, share.begin, share.end))
+        return;
     const bool scatters = launch.shape.in_step != 0;
-    const uint64_t offset = scatters ? launch.rank * launch.bytes : start_of_share(launch, launch.rank);
-    const uint64_t bytes = scatters ? launch.bytes : start_of_share(launch, launch.rank + 1) - offset;
+    const uint64_t offset = scatters ? launch.rank * launch.bytes : share.begin;
+    const uint64_t bytes = scatters ? launch.bytes : share.end - share.begin;
     ToRanks to =
         scatters ? ToRanks{notes, launch.rank, launch.rank + 1, 0} : to_receivers(launch, notes, offset);
     to.multicast = multicast_out;
@@ -39,13 +47,12 @@ CQ_DEVICE void reduce_directly(const cq_launch &launch, const Notes &notes, char
     });
 }
 
-CQ_DEVICE void move_directly(const cq_launch &launch, const Notes &notes, char *multicast_out) {
+CQ_DEVICE void move_directly(const cq_launch &launch, const Notes &notes, Share share, char *multicast_out) {
     const cq_shape &shape = launch.shape;
     const bool is_broadcast = shape.in_step == 0 && shape.out_step == 0;
     if (is_broadcast || multicast_out) {
-        const uint64_t offset =
-            is_broadcast ? start_of_share(launch, launch.rank) : launch.rank * launch.bytes;
-        const uint64_t bytes = is_broadcast ? start_of_share(launch, launch.rank + 1) - offset : launch.bytes;
+        const uint64_t offset = is_broadcast ? share.begin : launch.rank * launch.bytes;
+        const uint64_t bytes = is_broadcast ? share.end - share.begin : launch.bytes;
         ToRanks to = to_receivers(launch, notes, offset);
         to.multicast = multicast_out;
         return copy_range(whole_grid(), is_broadcast ? notes.in[lowest(shape.senders)] + offset : launch.in,
@@ -64,7 +71,8 @@ CQ_DEVICE void move_directly(const cq_launch &launch, const Notes &notes, char *
 
 template <typename Arithmetic>
 CQ_DEVICE void two_shot(const cq_launch &launch, Notes &notes) {
-    if (!begin_round(launch, notes))
+    Share share;
+    if (!begin_round(launch, notes, [&] { share = own_share(launch); }))
         return;
     announce_call_with_factor<Arithmetic>(launch, notes);
     if (!hear_calls<true>(launch, notes))
@@ -73,9 +81,9 @@ CQ_DEVICE void two_shot(const cq_launch &launch, Notes &notes) {
     char *multicast_out =
         all_share_multicast(launch, notes, CQ_CALL_MULTICAST_OUT) ? launch.multicast_out : nullptr;
     if constexpr (Arithmetic::REDUCES)
-        reduce_directly<Arithmetic>(launch, notes, multicast_out, switch_adds);
+        reduce_directly<Arithmetic>(launch, notes, share, multicast_out, switch_adds);
     else
-        move_directly(launch, notes, multicast_out);
+        move_directly(launch, notes, share, multicast_out);
     if (switch_adds || multicast_out)
         multimem_fence();
     if (meet_when_done(launch, notes))

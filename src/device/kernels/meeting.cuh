@@ -8,21 +8,34 @@
 
 #include "device/kernels/waiting.cuh"
 
-/* Starts this block's next call. */
-CQ_DEVICE bool begin_round(const cq_launch &launch, Notes &notes) {
+/* Starts this block's next call. The time that `meanwhile()` takes hides behind that of the loads. */
+template <typename Meanwhile>
+CQ_DEVICE bool begin_round(const cq_launch &launch, Notes &notes, Meanwhile meanwhile) {
     cq_control *control = launch.control;
+    const int rank = CQ_BLOCK_THREADS - 1 - threadIdx.x;
+    cq_control *theirs = nullptr;
+    uint32_t trouble = 0;
+    uint32_t round = 0;
     if (threadIdx.x == 0) {
-        const uint32_t trouble = peek(&control->trouble);
-        const uint32_t round = atomicOr(&control->rounds[blockIdx.x], 1U);
+        trouble = peek(&control->trouble);
+        round = atomicOr(&control->rounds[blockIdx.x], 1U);
+    }
+    if (rank < launch.size)
+        theirs = control->of[rank];
+    meanwhile();
+    if (threadIdx.x == 0) {
         clear_notes(notes);
         notes.round = round;
-        if (trouble || (round & 1))
+        if (!CQ_LIKELY(!trouble && !(round & 1)))
             give_up(launch, notes, trouble ? CQ_STOPPED : CQ_CALLS_OVERLAP, launch.rank);
     }
-    const int rank = CQ_BLOCK_THREADS - 1 - threadIdx.x; /* in other warps, so that the loads overlap */
     if (rank < launch.size)
-        notes.control[rank] = control->of[rank];
+        notes.control[rank] = theirs;
     return all_is_well(launch, notes, threadIdx.x == 0);
+}
+
+CQ_DEVICE bool begin_round(const cq_launch &launch, Notes &notes) {
+    return begin_round(launch, notes, [] {});
 }
 
 CQ_DEVICE void end_round(const cq_launch &launch, const Notes &notes) {

@@ -47,8 +47,71 @@ CQ_DEVICE bool reduce_units(const cq_launch &launch, Notes &notes, cliq_op op, u
     return true;
 }
 
+/* A short kernel's time goes into its instructions and its trips to memory, so a sum among at most MOST ranks
+ * first tries with few of either: the calls and all packets are polled together, for some microseconds.
+ * Returns false to all threads, and leaves all words as they were, unless everything came and the calls
+ * agree. Waiting longer is left to hear_calls, which loads the cache less and names the fault. */
+template <typename Format, int MOST>
+CQ_DEVICE bool sum_promptly(const cq_launch &launch, const Notes &notes, bool receives, uint64_t own,
+                            uint64_t &sum) {
+    constexpr int POLLS = 32;
+    const bool listens = carried_rank() < launch.size && carried_rank() != launch.rank;
+    const uint32_t peers = receives ? static_cast<uint32_t>(launch.shape.senders) & ~(1U << launch.rank) : 0;
+    const uint64_t expected = launch.call.word[carried_word()] | CQ_FULL;
+    uint64_t *word = call_word(launch, notes, launch.rank, carried_rank());
+    uint64_t *packets = packet_at(launch, notes, launch.rank, 0);
+    uint64_t heard = expected;
+    uint64_t low[MOST];
+    uint64_t high[MOST];
+#pragma unroll
+    for (int rank = 0; rank < MOST; rank++) {
+        low[rank] = CQ_FULL | own;
+        high[rank] = CQ_FULL | own >> 32;
+    }
+    uint64_t filled = 0;
+#pragma unroll 1
+    for (int polls = 0; polls < POLLS && !(filled & CQ_FULL); polls++) {
+        if (listens)
+            heard = peek(word);
+#pragma unroll
+        for (int rank = 0; rank < MOST; rank++) {
+            if (peers >> rank & 1)
+                load_pair(packets + 2 * rank * CQ_BLOCK_THREADS, low[rank], high[rank]);
+        }
+        filled = heard;
+#pragma unroll
+        for (int rank = 0; rank < MOST; rank++)
+            filled &= low[rank] & high[rank];
+    }
+    if (__syncthreads_or(!(filled & CQ_FULL) || (carried_word() <= CQ_CALL_WHAT && heard != expected)))
+        return false;
+
+    Accumulator<Format, uint64_t> total;
+#pragma unroll
+    for (int rank = 0; rank < MOST; rank++) {
+        if (rank < launch.size)
+            total.take(CLIQ_SUM, rank == 0, (low[rank] & UINT32_MAX) | high[rank] << 32, 0);
+        if (peers >> rank & 1)
+            store_pair(packets + 2 * rank * CQ_BLOCK_THREADS, 0, 0);
+    }
+    if (listens)
+        poke<uint64_t>(word, 0);
+    sum = total.result(CLIQ_SUM, launch.size);
+    return true;
+}
+
+template <typename Format>
+CQ_DEVICE bool sum_promptly(const cq_launch &launch, const Notes &notes, bool receives, uint64_t own,
+                            uint64_t &sum) {
+    if (launch.size <= 2)
+        return sum_promptly<Format, 2>(launch, notes, receives, own, sum);
+    if (launch.size <= 4)
+        return sum_promptly<Format, 4>(launch, notes, receives, own, sum);
+    return launch.size <= 8 && sum_promptly<Format, 8>(launch, notes, receives, own, sum);
+}
+
 CQ_DEVICE bool is_whole_unit(const char *buffer, uint64_t at, uint64_t bytes) {
-    return reinterpret_cast<uintptr_t>(buffer) % CQ_UNIT_BYTES == 0 && at + CQ_UNIT_BYTES <= bytes;
+    return CQ_LIKELY(reinterpret_cast<uintptr_t>(buffer) % CQ_UNIT_BYTES == 0 && at + CQ_UNIT_BYTES <= bytes);
 }
 
 static __device__ __noinline__ uint64_t load_bytes(const char *buffer, uint64_t at, uint64_t bytes) {
@@ -68,14 +131,17 @@ CQ_DEVICE uint64_t load_unit(const char *buffer, uint64_t at, uint64_t bytes) {
     return at < bytes ? load_bytes(buffer, at, bytes) : 0;
 }
 
-CQ_DEVICE void store_unit(char *buffer, uint64_t at, uint64_t bytes, uint64_t unit) {
-    if (is_whole_unit(buffer, at, bytes)) {
-        *reinterpret_cast<uint64_t *>(buffer + at) = unit;
-        return;
-    }
+static __device__ __noinline__ void store_bytes(char *buffer, uint64_t at, uint64_t bytes, uint64_t unit) {
 #pragma unroll 1
     for (int i = 0; i < CQ_UNIT_BYTES && at + i < bytes; i++)
         buffer[at + i] = static_cast<char>(unit >> 8 * i);
+}
+
+CQ_DEVICE void store_unit(char *buffer, uint64_t at, uint64_t bytes, uint64_t unit) {
+    if (is_whole_unit(buffer, at, bytes))
+        *reinterpret_cast<uint64_t *>(buffer + at) = unit;
+    else if (at < bytes)
+        store_bytes(buffer, at, bytes, unit);
 }
 
 /* `own` is what this rank has for itself. */
@@ -112,17 +178,27 @@ template <typename Arithmetic>
 CQ_DEVICE void one_shot(const cq_launch &launch, Notes &notes) {
     const uint64_t at = whole_grid().thread * CQ_UNIT_BYTES;
     const bool sends = at < launch.bytes && has(launch.shape.senders, launch.rank);
-    /* Loaded first, so that its latency hides behind that of begin_round. */
-    const uint64_t own =
-        sends ? load_unit(launch.in + launch.rank * launch.shape.in_step, at, launch.bytes) : 0;
-    if (!begin_round(launch, notes))
+    uint64_t own = 0;
+    if (!begin_round(launch, notes, [&] {
+            if (sends)
+                own = load_unit(launch.in + launch.rank * launch.shape.in_step, at, launch.bytes);
+        }))
         return;
     announce_call_with_factor<Arithmetic>(launch, notes);
     if (sends)
         send_units(launch, notes, at, own);
+    const bool receives = at < launch.bytes && has(launch.shape.receivers, launch.rank);
+    if constexpr (Arithmetic::IS_SUM) {
+        if (uint64_t sum;
+            CQ_LIKELY(sum_promptly<typename Arithmetic::Format>(launch, notes, receives, own, sum))) {
+            if (receives)
+                store_unit(launch.out, at, launch.bytes, sum);
+            return end_round(launch, notes);
+        }
+    }
     if (!hear_calls<false>(launch, notes))
         return;
-    if (at < launch.bytes && has(launch.shape.receivers, launch.rank))
+    if (receives)
         use_units<Arithmetic>(launch, notes, at, own);
     if (all_is_well(launch, notes))
         end_round(launch, notes);

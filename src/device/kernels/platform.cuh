@@ -11,3 +11,7 @@
 #endif
 
 #define CQ_DEVICE static __device__ __forceinline__
+
+/* Keeps the usual path in one piece, since a short kernel spends much of its time in fetching instructions.
+ */
+#define CQ_LIKELY(condition) __builtin_expect(static_cast<bool>(condition), 1)

@@ -66,6 +66,11 @@ static __device__ __forceinline__ Raw load_fresh(const Raw *address) {
         return __ldcg(address);
 }
 
+/* 1 / sqrt(value), with the same bits on every architecture of a vendor. */
+static __device__ __forceinline__ float reciprocal_root(float value) {
+    return __frsqrt_rn(value);
+}
+
 /* Conversions round to nearest even, and keep subnormals. Callers deal with NaN. */
 static __device__ __forceinline__ float f16_to_float(uint16_t code) {
     return __half2float(__ushort_as_half(code));
@@ -76,5 +81,5 @@ static __device__ __forceinline__ uint16_t float_to_f16(float value) {
 }
 
 static __device__ __forceinline__ uint16_t float_to_bf16(float value) {
-    return __bfloat16_as_ushort(__float2bfloat16_rn(value));
+    return __bfloat16_as_ushort(__floats2bfloat162_rn(value, 0).x); /* quicker than the single form */
 }

@@ -64,6 +64,10 @@ static __device__ __forceinline__ uint4 load_fresh(const uint4 *address) {
     return {bits.x, bits.y, bits.z, bits.w};
 }
 
+static __device__ __forceinline__ float reciprocal_root(float value) {
+    return 1 / sqrtf(value);
+}
+
 static __device__ __forceinline__ float f16_to_float(uint16_t code) {
     return static_cast<float>(__builtin_bit_cast(_Float16, code));
 }

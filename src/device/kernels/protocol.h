@@ -302,6 +302,7 @@ struct cq_norm_launch {
     char *residual;
     const char *weight;
     uint64_t rows;
-    uint32_t chunks; /* of a row, in the fused kernel */
-    float width, epsilon;
+    uint32_t chunks;            /* of a row, in the fused kernel */
+    uint32_t reciprocal_chunks; /* 2^16 / chunks, rounded up; exact as a divider for any block's number */
+    float reciprocal_width, epsilon;
 };

@@ -187,6 +187,22 @@ CQ_DEVICE void reduce_range(const cq_launch &launch, Team team, uint64_t offset,
     });
 }
 
+/* Reduces from byte `begin` to `end` if the call is the usual one: an all-reduce that sums whole vectors. It
+ * is spared the planning of reduce_range, which takes longer than a short call's work. */
+template <typename Arithmetic>
+CQ_DEVICE bool try_plain_allreduce(const cq_launch &launch, const Notes &notes, uint64_t begin,
+                                   uint64_t end) {
+    if constexpr (Arithmetic::IS_SUM) {
+        if (CQ_LIKELY(!notes.is_ragged && launch.shape.in_step == 0 &&
+                      launch.shape.receivers == launch.shape.senders)) {
+            reduce_items<typename Arithmetic::Format, uint4, Arithmetic::DEPTH>(
+                whole_grid(), launch.size, CLIQ_SUM, 0, {notes, 0, launch.size, 0}, begin, end);
+            return true;
+        }
+    }
+    return false;
+}
+
 /* The call's receivers are one rank, or all, or all but the sender of a broadcast. */
 CQ_DEVICE ToRanks to_receivers(const cq_launch &launch, const Notes &notes, uint64_t offset) {
     const uint64_t receivers = launch.shape.receivers;

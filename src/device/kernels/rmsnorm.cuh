@@ -52,7 +52,7 @@ CQ_DEVICE float norm_factor(const cq_norm_launch &norm, const Notes &notes) {
 #pragma unroll
     for (int i = 0; i < CQ_ROW_SUMS; i += 32)
         squares += notes.row_sums[i + threadIdx.x % 32];
-    return 1 / sqrtf(sum_over_warp(squares) / norm.width + norm.epsilon);
+    return reciprocal_root(sum_over_warp(squares) * norm.reciprocal_width + norm.epsilon);
 }
 
 /* ---- After an all-reduce into `out`, with a block for each row ---- */
@@ -138,24 +138,30 @@ template <typename Format>
 CQ_DEVICE void fused_norm(const cq_norm_launch &norm, Notes &notes) {
     const cq_launch &launch = norm.launch;
     const uint64_t bytes = launch.bytes;
-    const unsigned chunk = blockIdx.x % norm.chunks;
-    const uint64_t row = blockIdx.x / norm.chunks * bytes;
-    const uint64_t at = chunk * CQ_CHUNK_BYTES + threadIdx.x * CQ_UNIT_BYTES;
-    const uint64_t own = load_unit(launch.in + row, at, bytes);
-    const uint64_t old = load_unit(norm.residual + row, at, bytes);
-    const uint64_t weight = load_unit(norm.weight, at, bytes);
-    if (!begin_round(launch, notes))
+    unsigned chunk;
+    uint64_t row, at, own, old, weight;
+    if (!begin_round(launch, notes, [&] {
+            const unsigned row_number = blockIdx.x * norm.reciprocal_chunks >> 16;
+            chunk = blockIdx.x - row_number * norm.chunks;
+            row = row_number * static_cast<uint32_t>(bytes);
+            at = chunk * CQ_CHUNK_BYTES + threadIdx.x * CQ_UNIT_BYTES;
+            own = load_unit(launch.in + row, at, bytes);
+            old = load_unit(norm.residual + row, at, bytes);
+            weight = load_unit(norm.weight, at, bytes);
+        }))
         return;
     announce_call(launch, notes);
     if (at < bytes)
         send_units(launch, notes, at, own);
-    if (!hear_calls<false>(launch, notes))
-        return;
-
     uint64_t sum = 0;
+    if (!CQ_LIKELY(sum_promptly<Format>(launch, notes, at < bytes, own, sum))) {
+        if (!hear_calls<false>(launch, notes))
+            return;
+        if (at < bytes)
+            reduce_units<Format>(launch, notes, CLIQ_SUM, own, sum);
+    }
+
     float squares = 0;
-    if (at < bytes)
-        reduce_units<Format>(launch, notes, CLIQ_SUM, own, sum);
     const uint64_t added = Lanes<Format>::add(sum, old, squares);
     pool_row_sums(norm, notes, chunk, sum_over_warp(squares));
     if (!all_is_well(launch, notes))

@@ -37,6 +37,7 @@ struct Notes {
     float row_sums[CQ_ROW_SUMS];
     uint32_t round;
     uint32_t has_given_up;
+    bool is_ragged; /* some rank's buffer is not whole vectors */
     unsigned long long missing;
 
     /* Set in the one block that was first to give up. */
@@ -49,6 +50,7 @@ CQ_DEVICE void clear_notes(Notes &notes) {
     notes.missing = 0;
     notes.trouble_to_report = CQ_NO_TROUBLE;
     notes.has_given_up = 0;
+    notes.is_ragged = false;
 }
 
 /* Returns whether this thread is the rank's first to give up, and so may add to the report. */
@@ -99,7 +101,7 @@ static __device__ __noinline__ void report(const cq_launch &launch, const Notes 
  * another kernel's leavings, so until a barrier has followed clear_notes, only the thread that cleared them
  * may look. */
 CQ_DEVICE bool all_is_well(const cq_launch &launch, const Notes &notes, bool may_look = true) {
-    if (!__syncthreads_or(may_look && peek(&notes.has_given_up)))
+    if (CQ_LIKELY(!__syncthreads_or(may_look && peek(&notes.has_given_up))))
         return true;
     if (threadIdx.x == 0 && notes.trouble_to_report != CQ_NO_TROUBLE)
         report(launch, notes);
@@ -135,7 +137,7 @@ CQ_DEVICE bool await(const cq_launch &launch, Notes &notes, int peer, Test has_a
     for (;;) {
 #pragma unroll 1
         for (int polls = 0; polls < POLLS; polls++) {
-            if (has_arrived())
+            if (CQ_LIKELY(has_arrived()))
                 return true;
             relax();
         }
@@ -206,6 +208,8 @@ CQ_DEVICE void accept_call(const cq_launch &launch, Notes &notes, int rank) {
     const bool is_own = rank == launch.rank;
     notes.scale[rank] =
         __longlong_as_double(static_cast<long long>(factor_of(launch, notes.call[rank], rank)));
-    notes.in[rank] = is_own ? launch.in : resolve(launch, notes, rank, theirs[CQ_CALL_IN]);
-    notes.out[rank] = is_own ? launch.out : resolve(launch, notes, rank, theirs[CQ_CALL_OUT]);
+    const char *in = notes.in[rank] = is_own ? launch.in : resolve(launch, notes, rank, theirs[CQ_CALL_IN]);
+    char *out = notes.out[rank] = is_own ? launch.out : resolve(launch, notes, rank, theirs[CQ_CALL_OUT]);
+    if ((reinterpret_cast<uintptr_t>(in) | reinterpret_cast<uintptr_t>(out) | launch.bytes) % CQ_VECTOR_BYTES)
+        notes.is_ragged = true;
 }

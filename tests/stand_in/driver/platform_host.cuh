@@ -78,7 +78,11 @@ static inline Raw load_fresh(const Raw *address) {
     return *address;
 }
 
-/* ---- Conversions ---- */
+/* ---- Arithmetic ---- */
+
+static inline float reciprocal_root(float value) {
+    return static_cast<float>(1 / __builtin_sqrt(value));
+}
 
 static inline float f16_to_float(uint16_t code) {
     return _cvtsh_ss(code);
