@@ -23,11 +23,12 @@ from typing import Any
 import chart
 import peers
 from chart import size_text
-from targets import START_UP_MS, judge
+from targets import BARE, START_UP_MS, judge, judge_beside_bare, out_of_order
 
 Report = dict[str, Any]
 HOST_SIZES = "8,1K,16K,256K,4M,64M"
 GPU_SIZES = "1K,4K,256K,4M,64M,256M"
+BARE_SIZES = {"host": "8,64,256,1K,4K,8K,16K,64K,256K,1M,4M,64M", "gpu": GPU_SIZES}
 
 
 @dataclass
@@ -120,6 +121,20 @@ def or_alone(found: list[peers.Peer]) -> list[peers.Peer | None]:
     return [*found] if found else [None]
 
 
+def measure_bare(options: argparse.Namespace) -> Results:
+    runner = Runner(options)
+    results = Results()
+    has_gpu = options.on == "all" and runner.bench("all", "8")["gpu"]
+    for where in ("host", "gpu") if has_gpu else ("host" if options.on == "all" else options.on,):
+        for peer in peers.find_bare(where, options.build / "peers") * options.passes:
+            report = runner.bench(where, options.sizes or BARE_SIZES[where], peer)
+            rows = [
+                row for row in report["rows"] if "peer_median_us" in row and "threads" not in row["scenario"]
+            ]
+            results.add({**report, "rows": rows})
+    return results
+
+
 def measure(options: argparse.Namespace) -> Results:
     runner = Runner(options)
     results = Results()
@@ -163,6 +178,9 @@ def cells(
         line[f"of {row.figure('copy_gb_per_s'):.0f} GB/s copy"] = f"{share:.0%}"
     for peer, times in row.peer_us.items():
         line[f"{peer} us"] = f"{statistics.median(times):.2f} ({statistics.median(row.speedup[peer]):.1f}x)"
+    if time and least and BARE in row.peer_us:
+        line["over"] = f"{1 / least - 1:+.0%}"
+        return {**line, "target": judge_beside_bare(time, time * least)}
     if least is not None:
         line["vs fastest"] = f"{least:.2f}x"
     if has_targets:
@@ -180,6 +198,9 @@ def print_results(results: Results, ranks: int, has_targets: bool) -> None:
         speedups = [speedup for row in rows.values() if (speedup := row.least_speedup())]
         if len(speedups) > 1:
             print(f"geometric mean against the fastest peer: {statistics.geometric_mean(speedups):.2f}x")
+        times = {size: time for size, row in rows.items() if (time := row.figure("median_us"))}
+        for smaller, larger in out_of_order(times):
+            print(f"MISSED: {size_text(smaller)} takes over 10% longer than {size_text(larger)}")
     if results.start_up_ms:
         start_up = statistics.median(results.start_up_ms)
         print(f"\nstart to first all-reduce: {start_up:.1f} ms (target {START_UP_MS})")
@@ -227,7 +248,14 @@ def main() -> None:
     parser.add_argument(
         "--output", type=Path, help="the folder for bench.json and chart.svg; by default the build"
     )
+    parser.add_argument("--bare", action="store_true", help="compare with an all-reduce that checks nothing")
     options = parser.parse_args()
+    if options.bare and (options.ranks != 2 or options.on == "tcp"):
+        parser.error("--bare runs between two ranks that share memory")
+    if options.bare:
+        options.collectives = "allreduce"
+        print_results(measure_bare(options), options.ranks, has_targets=True)
+        return
     results = measure(options)
     print_results(results, options.ranks, has_targets=not options.late)
     save(results, options.ranks, options.output or options.build)

@@ -87,11 +87,25 @@ def over_tcp(peer: Peer) -> Peer | None:
     return Peer(peer.plugin, launcher + options)
 
 
+def build_peer(what: str, source: str, options: Sequence[str], folder: Path) -> list[Peer]:
+    nvcc = [shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc", "-Xcompiler=-fPIC"]
+    command = [
+        *(nvcc if source.endswith(".cu") else ["cc", "-fPIC"]),
+        str(SOURCE / "bench" / source),
+        *options,
+    ]
+    plugin = (folder / source).with_suffix(".so")
+    return [Peer(plugin, [])] if compile_plugin(what, command, plugin, dict(os.environ)) else []
+
+
 def find_nccl(folder: Path) -> list[Peer]:
-    nvcc = shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
-    plugin = folder / "nccl.so"
-    command = [nvcc, "-Xcompiler=-fPIC", str(SOURCE / "bench" / "nccl_peer.cu"), "-lnccl"]
-    return [Peer(plugin, [])] if compile_plugin("NCCL", command, plugin, dict(os.environ)) else []
+    return build_peer("NCCL", "nccl_peer.cu", ["-lnccl"], folder)
+
+
+def find_bare(where: str, folder: Path) -> list[Peer]:
+    if where == "gpu":
+        return build_peer("the bare all-reduce", "bare_gpu_peer.cu", ["-arch=native", "-lcuda"], folder)
+    return build_peer("the bare all-reduce", "bare_peer.c", ["-march=native"], folder)
 
 
 def has_gloo() -> bool:

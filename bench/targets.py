@@ -5,6 +5,7 @@ from __future__ import annotations
 KIB = 1 << 10
 MIB = 1 << 20
 START_UP_MS = 20
+BARE = "bare"  # the peer that shows what the hardware allows
 
 LEVEL = 0.9  # for the other collectives with 2 ranks: as fast as the best MPI, within 10%
 
@@ -57,3 +58,15 @@ def judge(
     if share and size == 256 * MIB and (least := SHARE_OF_COPY_AT_256_MIB.get(scenario)):
         return verdict(f"{least:.0%}", share >= least)
     return ""
+
+
+def judge_beside_bare(time: float, bare_time: float) -> str:
+    return verdict("15% or 40 ns", time <= max(1.15 * bare_time, bare_time + 0.04))
+
+
+def out_of_order(times: dict[int, float]) -> list[tuple[int, int]]:
+    """The sizes that take over 10% longer than a larger one, each with the quickest of those."""
+    quickest = {
+        size: min((other for other in times if other >= size), key=times.__getitem__) for size in times
+    }
+    return [(size, other) for size, other in quickest.items() if times[size] > 1.1 * times[other]]

@@ -25,6 +25,8 @@ struct bench {
 /* Ends the process with cliq's message unless `status` is CLIQ_OK. */
 void must(cliq_status status);
 void *allocate(size_t bytes);
+/* As in struct bench_call. */
+ptrdiff_t distance_to_other(const cliq_win *win, const cliq_comm *comm);
 
 void bench_host(const struct bench *bench);
 void bench_device(const struct bench *bench, const struct bench_gpu *gpu);

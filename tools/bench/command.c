@@ -52,6 +52,11 @@ void *allocate(size_t bytes) {
     return memset(memory, 0, bytes);
 }
 
+ptrdiff_t distance_to_other(const cliq_win *win, const cliq_comm *comm) {
+    const char *other = cliq_size(comm) == 2 ? cliq_win_ptr(win, 1 - cliq_rank(comm)) : NULL;
+    return other ? other - (const char *)cliq_win_ptr(win, cliq_rank(comm)) : 0;
+}
+
 static void read_sizes(struct bench *bench, const char *list) {
     for (bench->size_count = 0;; list += strcspn(list, ",") + 1) {
         const struct cq_phrase item = cq_phrase("%.*s", (int)strcspn(list, ","), list);
@@ -186,6 +191,17 @@ static void join(struct bench *bench) {
     must(cliq_comm_create(&id, rank, size, NULL, &bench->comm));
 }
 
+/* The window lasts as long as the communicator. */
+static void settle_peer(const struct bench *bench) {
+    cliq_win *win;
+    if (cliq_size(bench->comm) != 2)
+        quit(EXIT_USAGE, "--peer: %s runs between two ranks", bench->peer->name());
+    must(cliq_win_create(bench->comm, BENCH_SHARED_BYTES, CLIQ_HOST, NULL, &win));
+    if (!distance_to_other(win, bench->comm))
+        quit(EXIT_USAGE, "--peer: %s needs ranks that share memory", bench->peer->name());
+    bench->peer->settle(cliq_rank(bench->comm), cliq_win_ptr(win, 0));
+}
+
 static void run_rank(struct request *request) {
     struct bench *bench = &request->bench;
     if (request->peer_path && !(bench->peer = load_plugin(request->peer_path, "bench_peer")))
@@ -197,6 +213,8 @@ static void run_rank(struct request *request) {
         report_begin(
             bench, request->started_at && !bench->peer ? (double)(cq_now() - request->started_at) / 1e6 : 0);
 
+    if (bench->peer && bench->peer->settle)
+        settle_peer(bench);
     if (request->where != GPU && !(bench->peer && bench->peer->attach))
         bench_host(bench);
     const char *why_no_gpu = NULL;
@@ -211,7 +229,7 @@ static void run_rank(struct request *request) {
         bench_device(bench, gpu);
     if (reports)
         report_end(bench, gpu ? gpu->select(0) : NULL, why_no_gpu);
-    if (bench->peer)
+    if (bench->peer && bench->peer->leave)
         bench->peer->leave();
     must(cliq_comm_free(bench->comm));
 }

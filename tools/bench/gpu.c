@@ -24,7 +24,7 @@ static const struct scenario window_scenarios[] = {
      false},
     {"gpu-graph", "GPU, processes, windows, back to back in a graph", false, true},
 };
-/* Peers are measured in these. */
+/* Other libraries are measured in these. */
 static const struct scenario plain_scenarios[] = {
     {"gpu-plain-back-to-back", "GPU, processes, cudaMalloc buffers, back to back", false, false},
     {"gpu-plain-kernel-between",
@@ -47,6 +47,7 @@ struct rig {
     void *stream;
     cliq_win *win;
     char *in, *out;
+    ptrdiff_t distance; /* as in struct bench_call */
     size_t in_bytes, out_bytes, period;
     char *patterns; /* on the device: the input, then the result */
     void *staging;  /* pinned, for a peer that knows only host memory */
@@ -129,7 +130,8 @@ static struct bench_call nth_call(const struct rig *rig, size_t bytes, size_t n)
                                bytes / cliq_type_size(rig->bench.type),
                                rig->bench.type,
                                rig->bench.op,
-                               rig->stream};
+                               rig->stream,
+                               .distance = rig->distance};
 }
 
 static void call_peer(const struct rig *rig, struct bench_call call, size_t bytes) {
@@ -229,7 +231,9 @@ static void sweep(const struct rig *rig, const struct scenario *scenario) {
 }
 
 static void sweep_windows(struct rig rig) {
-    rig.bench.peer = NULL;
+    if (rig.bench.peer && !rig.bench.peer->settle)
+        rig.bench.peer = NULL;
+    rig.distance = distance_to_other(rig.win, rig.bench.comm);
     for (size_t i = 0; i < CQ_COUNT_OF(window_scenarios); i++)
         sweep(&rig, &window_scenarios[i]);
 }

@@ -7,7 +7,7 @@
 
 #include "bench/bench.h"
 
-enum contender { PRIVATE, WINDOW, PEER, CONTENDERS };
+enum contender { PRIVATE, WINDOW, PEER, PEER_IN_WINDOW, CONTENDERS };
 enum { MOST_CALLS = 1000 };
 
 #define ROUND_LENGTH (4 * CQ_MILLISECOND)
@@ -17,6 +17,7 @@ struct arena {
     struct pattern of_rank[CQ_MAX_RANKS], result;
     size_t counts[CQ_MAX_RANKS];
     char *in[CONTENDERS], *out[CONTENDERS];
+    ptrdiff_t distance; /* of the window */
     _Atomic uint64_t
         *ball; /* a cache line that ranks 0 and 1 pass to and fro; NULL unless two share memory */
     uint64_t passes;
@@ -57,6 +58,7 @@ static double time_call(struct arena *arena, enum contender contender, struct be
     const struct shape shape = shape_of(call.collective, rank, cliq_size(bench->comm));
     call.in = arena->in[contender];
     call.out = arena->out[contender];
+    call.distance = contender == PEER_IN_WINDOW ? arena->distance : 0;
     arena->phase += element; /* so that the result of an earlier call is a wrong one */
     pattern_write(&arena->of_rank[rank], arena->phase, arena->in[contender], shape.in_blocks * bytes);
 
@@ -64,7 +66,7 @@ static double time_call(struct arena *arena, enum contender contender, struct be
     const uint64_t start = cq_now() + bench->lateness;
     while (bench->lateness && rank == cliq_size(bench->comm) - 1 && cq_now() < start) {
     }
-    if (contender == PEER)
+    if (contender >= PEER)
         bench->peer->call(&call);
     else
         call_cliq(bench->comm, &call, CLIQ_NOW);
@@ -75,7 +77,7 @@ static double time_call(struct arena *arena, enum contender contender, struct be
                              arena->phase + shape.source_block * bytes, (char *)call.out + block * bytes,
                              bytes))
             quit(EXIT_FAILURE, "wrong result from %s at %zu bytes on rank %d",
-                 contender == PEER ? bench->peer->name() : "cliq", bytes, rank);
+                 contender >= PEER ? bench->peer->name() : "cliq", bytes, rank);
     }
     const double time = (double)(cq_max(end, start) - start) / 1e3;
     return call.collective == BENCH_PINGPONG ? time / 2 : time;
@@ -101,8 +103,9 @@ struct outcome {
 static void measure(struct arena *arena, struct bench_call call, struct outcome *outcome) {
     const struct bench *bench = arena->bench;
     /* Only the all-reduce treats buffers in a window differently. */
-    const bool competes[CONTENDERS] = {true, call.collective == BENCH_ALLREDUCE,
-                                       bench->peer && bench->peer->supports(&call)};
+    const bool has_peer = bench->peer && bench->peer->supports(&call);
+    const bool competes[CONTENDERS] = {true, call.collective == BENCH_ALLREDUCE, has_peer,
+                                       has_peer && bench->peer->settle};
     size_t calls[CONTENDERS];
     double crossings[MOST_ROUNDS];
     double times[MOST_CALLS];
@@ -143,11 +146,13 @@ static void sweep(struct arena *arena, enum bench_collective collective, const s
     for (enum contender contender = PRIVATE;
          cliq_rank(bench->comm) == 0 && contender < PEER && outcomes->series[contender].count; contender++) {
         for (struct outcome *outcome = outcomes; outcome < outcomes + count; outcome++) {
-            struct series *peer = outcome->series[PEER].count ? &outcome->series[PEER] : NULL;
-            report_row(bench,
-                       &(struct row){collective, scenarios[contender],
-                                     has_data ? headings[contender] : "host", outcome->bytes,
-                                     &outcome->series[contender], peer, .crossing_ns = outcome->crossing_ns});
+            struct series *peer =
+                &outcome->series[contender == WINDOW && outcome->series[PEER_IN_WINDOW].count ? PEER_IN_WINDOW
+                                                                                              : PEER];
+            report_row(bench, &(struct row){collective, scenarios[contender],
+                                            has_data ? headings[contender] : "host", outcome->bytes,
+                                            &outcome->series[contender], peer->count ? peer : NULL,
+                                            .crossing_ns = outcome->crossing_ns});
         }
     }
     for (int i = 0; i < count * CONTENDERS; i++)
@@ -181,14 +186,16 @@ void bench_host(const struct bench *bench) {
     must(cliq_win_create(bench->comm, sizeof(uint64_t), CLIQ_HOST, NULL, &court));
     struct arena *arena = allocate(sizeof *arena);
     arena->bench = bench;
-    arena->ball = ranks == 2 && cliq_win_ptr(court, 1 - rank) ? cliq_win_ptr(court, 0) : NULL;
+    arena->ball = distance_to_other(court, bench->comm) ? cliq_win_ptr(court, 0) : NULL;
     for (int other = 0; other < ranks; other++)
         pattern_of_rank(&arena->of_rank[other], bench->type, bench->op, other);
     pattern_of_result(&arena->result, bench->type, bench->op, ranks);
     arena->in[PRIVATE] = arena->in[PEER] = allocate(2 * blocks * largest);
-    arena->in[WINDOW] = cliq_win_ptr(buffers, rank);
+    arena->distance = distance_to_other(buffers, bench->comm);
+    arena->in[WINDOW] = arena->in[PEER_IN_WINDOW] = cliq_win_ptr(buffers, rank);
     for (enum contender contender = 0; contender < CONTENDERS; contender++)
-        arena->out[contender] = arena->in[contender] + (contender == WINDOW ? 1 : blocks) * largest;
+        arena->out[contender] =
+            arena->in[contender] + (arena->in[contender] == arena->in[WINDOW] ? 1 : blocks) * largest;
 
     for (enum bench_collective collective = 0; collective < BENCH_COLLECTIVES; collective++) {
         if (collectives >> collective & 1)

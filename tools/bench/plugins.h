@@ -36,7 +36,10 @@ struct bench_call {
     cliq_op op;
     void *stream;
     const size_t *counts; /* `count` for each rank */
+    ptrdiff_t distance;   /* between two ranks, from buffers in a window to the other's; else 0 */
 };
+
+enum { BENCH_SHARED_BYTES = 1 << 20 };
 
 /* Exported under the name "bench_peer". Functions that a peer does not need are NULL. */
 struct bench_peer {
@@ -48,6 +51,9 @@ struct bench_peer {
     bool (*supports)(const struct bench_call *call);
     void (*call)(const struct bench_call *call);
     void (*leave)(void);
+    /* For a peer between two ranks that has no means of its own to share memory. It is given
+     * BENCH_SHARED_BYTES of zeros that both map, and is timed on windows too. */
+    void (*settle)(int rank, void *shared);
 };
 
 enum { BENCH_NORM_WIDTH = 8192 };
