@@ -3,6 +3,8 @@ add_library(cliq_objects OBJECT ${sources} reduce/types.c reduce/portable.c redu
             device/copier.c device/driver.c device/progress.c device/reaper.c device/nvml.c device/nvshmem.c)
 target_include_directories(cliq_objects PRIVATE . ${PROJECT_SOURCE_DIR}/include)
 target_compile_options(cliq_objects PRIVATE -fno-semantic-interposition -fno-plt -fno-math-errno)
+# Pairing scalar moves into vectors makes loads that stall behind fresh stores, which shows in a short call.
+set_property(SOURCE ${sources} APPEND PROPERTY COMPILE_FLAGS -fno-tree-slp-vectorize)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   target_sources(cliq_objects PRIVATE reduce/neon.c)

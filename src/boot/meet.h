@@ -25,7 +25,8 @@ CQ_INLINE const struct cq_slot *cq_peer_slot(const struct cq_group *group, int r
 }
 
 CQ_INLINE void cq_call_begin(struct cq_group *group, struct cq_signature call) {
-    group->call = call;
+    group->call.count = call.count;
+    group->call.what = call.what;
     cq_diary_note(&group->diary->collectives, call);
 }
 
@@ -36,23 +37,27 @@ CQ_INLINE bool cq_has_arrived(const struct cq_group *group, int rank) {
 /* The rest of a meeting at which a rank is late or disagrees. */
 cliq_status cq_meet_slowly(struct cq_group *group);
 
-/* As cq_meet. While it waits it keeps asking for `bytes` that a peer writes before it arrives, so that they
- * cross together with the slot instead of after it. */
-CQ_INLINE cliq_status cq_meet_expecting(struct cq_group *group, const char *data, size_t bytes) {
+/* The two halves of cq_meet. What a rank does between them hides behind the crossing of the slots. */
+CQ_INLINE void cq_arrive(struct cq_group *group) {
     struct cq_slot *own = cq_own_slot(group);
-    own->signature = group->call;
+    /* Word by word: a wider load would stall behind the stores that have just made the signature. */
+    own->signature.count = group->call.count;
+    own->signature.what = group->call.what;
     atomic_store_explicit(&own->step, ++group->step, memory_order_release);
+}
 
+/* As soon as a peer is there it asks for `bytes` at `data`, which then cross during the checks. */
+CQ_INLINE cliq_status cq_await_others(struct cq_group *group, const char *data, size_t bytes) {
     for (int rank = 0; rank < group->size; rank++) {
         if (rank == group->rank)
             continue;
         for (unsigned spin = 0; !cq_has_arrived(group, rank); spin++) {
             if (spin >= group->spins)
                 return cq_meet_slowly(group);
-            for (size_t at = 0; at < bytes; at += CQ_LINE)
-                __builtin_prefetch(data + at);
             cq_relax();
         }
+        for (size_t at = 0; at < bytes; at += CQ_LINE)
+            __builtin_prefetch(data + at);
         if (CQ_UNLIKELY(!cq_signatures_equal(cq_peer_slot(group, rank)->signature, group->call)))
             return cq_meet_slowly(group);
     }
@@ -63,7 +68,8 @@ CQ_INLINE cliq_status cq_meet_expecting(struct cq_group *group, const char *data
 
 /* Returns once every rank has arrived with the same signature. Any error is a fault. */
 CQ_INLINE cliq_status cq_meet(struct cq_group *group) {
-    return cq_meet_expecting(group, NULL, 0);
+    cq_arrive(group);
+    return cq_await_others(group, NULL, 0);
 }
 
 /* The last meeting of a call in which ranks read each other's own buffers. It also fails if a rank has given

@@ -231,7 +231,8 @@ static unsigned blocks_of(const struct job *job) {
         return job->algorithm == CQ_DELEGATED ? limits->lone_blocks : limits->blocks;
     if (job->algorithm == CQ_DELEGATED)
         return cq_blocks_for(rank_bytes * (launch->shape.in_step ? size : 1), CQ_VECTOR_BYTES,
-                             limits->lone_blocks);
+                             variant_of(job->call) <= CQ_SUM_BF16 ? limits->lone_sum_blocks
+                                                                  : limits->lone_blocks);
     const bool is_split = launch->shape.in_step == 0 && launch->shape.out_step == 0;
     return cq_blocks_for(rank_bytes, CQ_VECTOR_BYTES * (is_split ? size : 1), limits->blocks);
 }

@@ -15,11 +15,12 @@ enum cq_gpu_plan {
 
 /* Agreed by all ranks. */
 struct cq_gpu_limits {
-    int most_in_context;    /* the largest number of ranks that are threads in one context */
-    int hardware_queues;    /* the fewest that any rank's context has */
-    unsigned blocks;        /* of a kernel that meets its peers, such that all are resident at once */
-    unsigned packet_blocks; /* those of them that have room for packets */
-    unsigned lone_blocks;   /* of a kernel that waits for no other */
+    int most_in_context;      /* the largest number of ranks that are threads in one context */
+    int hardware_queues;      /* the fewest that any rank's context has */
+    unsigned blocks;          /* of a kernel that meets its peers, such that all are resident at once */
+    unsigned packet_blocks;   /* those of them that have room for packets */
+    unsigned lone_blocks;     /* of a kernel that waits for no other */
+    unsigned lone_sum_blocks; /* one for each multiprocessor fills the memory, and more only get in its way */
     size_t one_shot_most;
 };
 

@@ -59,6 +59,7 @@ static void consider(struct cq_streams *streams, const struct gpu_row *rows, int
         streams->plan = CQ_BY_DELEGATION;
 
     lower(&limits->lone_blocks, cq_min(cq_min(resident, blocks_setting), row->cap ? row->cap : SIZE_MAX));
+    lower(&limits->lone_sum_blocks, cq_min(limits->lone_blocks, (size_t)row->multiprocessors));
     lower(&limits->blocks, cq_max(resident / (streams->plan == CQ_SIDE_BY_SIDE ? on_gpu : in_context), 1));
     if (on_gpu < (size_t)size && blocks_setting == CQ_UNSET)
         lower(&limits->blocks, cq_min(tuning->blocks, cq_max(resident / on_gpu / COMMUNICATORS_AT_ONCE, 1)));
@@ -76,6 +77,7 @@ static void choose(struct cq_streams *streams, const struct gpu_row *rows, bool 
                                      .blocks = CQ_MOST_BLOCKS,
                                      .packet_blocks = CQ_MOST_BLOCKS,
                                      .lone_blocks = UINT32_MAX,
+                                     .lone_sum_blocks = UINT32_MAX,
                                      .one_shot_most = SIZE_MAX};
     for (int rank = 0; rank < size; rank++)
         consider(streams, rows, rank, avoids_sharing);

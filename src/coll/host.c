@@ -3,6 +3,9 @@
 #include "base/log.h"
 #include "base/machine.h"
 
+/* A cache that would give a rank more spans a whole socket, whose other cores and guests also fill it. */
+#define MOST_SHARED_CACHE (16 * CQ_MIB)
+
 static void choose_limits(struct cq_host *host) {
     const struct cq_group *group = host->group;
     const size_t *cache = cq_member(group, 0)->place.cache_bytes;
@@ -15,9 +18,12 @@ static void choose_limits(struct cq_host *host) {
     const size_t least = size * 2 * CQ_LINE; /* a line for each rank, beside an uneven call's counts */
     host->tray_bytes = chunk != CQ_UNSET ? cq_max(chunk, least) : cq_min(usual, 512 * CQ_KIB);
     host->tray_bytes = cq_round_up(host->tray_bytes, cq_page_bytes());
-    host->one_shot_most = (host->is_crowded ? 2 * cache[0] : cache[0] / 8) / size;
-    host->zero_copy_from = cache[0] / 4;
-    host->stream_from = cq_max(cache[2] / size, cache[1]);
+    /* Between two, as many lines cross in one shot as in two. */
+    host->one_shot_most = host->is_crowded ? 2 * cache[0] / size
+                          : size == 2      ? cache[0] / 3
+                                           : cache[0] / 8 / size;
+    host->zero_copy_from = cache[0] / 3;
+    host->stream_from = cq_max(cq_min(cache[2] / size, MOST_SHARED_CACHE), cache[1]);
 }
 
 cliq_status cq_host_create(struct cq_host *host, struct cq_mailbox *mailbox, cliq_status own) {

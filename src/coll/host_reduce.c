@@ -11,19 +11,39 @@ struct job {
     bool wants_result;
     bool others_want_result;
     bool streams;
+    cq_float_mode callers_mode;
     bool has_met;
-    const char *expected; /* what to prefetch at the first meeting */
-    size_t expected_bytes;
     struct cq_reduction reduction;
     const void *in[CQ_MAX_RANKS];
     void *out[CQ_MAX_RANKS];
     double scale[CQ_MAX_RANKS];
 };
 
-CQ_INLINE cliq_status meet_first(struct job *job) {
+/* What is needed only to reduce waits until the peers have been told of this rank's arrival. */
+CQ_INLINE void prepare_reduction(struct job *job) {
+    const struct cq_host *host = job->host;
+    const struct cq_call *call = job->call;
+    job->reduce = cq_reducer(host->set, call->type, call->op);
+    job->streams =
+        call->bytes >= host->stream_from && call->in != call->out; /* in place, its lines are cached */
+    job->reduction = (struct cq_reduction){job->in, job->out, job->scale, .ins = host->group->size};
+    /* Conversions fill the processor's window with work, which leaves it too few loads in flight. */
+    job->reduction.prefetch = call->type >= CLIQ_F8E4M3 && call->type <= CLIQ_BF16 &&
+                              call->bytes > (host->group->size == 2 ? 2 * CQ_KIB : CQ_LINE);
+    job->callers_mode = cq_ieee_begin();
+}
+
+/* Part of a message. */
+struct share {
+    size_t at, bytes;
+};
+
+CQ_INLINE cliq_status meet_first(struct job *job, const char *wanted, size_t wanted_bytes) {
     struct cq_group *group = job->host->group;
     cq_own_slot(group)->scale = job->call->scale;
-    CQ_TRY(cq_meet_expecting(group, job->expected, job->expected_bytes));
+    cq_arrive(group);
+    prepare_reduction(job);
+    CQ_TRY(cq_await_others(group, wanted, wanted_bytes));
     job->has_met = true;
     for (int rank = 0; job->call->op == CQ_SCALED_SUM && rank < group->size; rank++)
         job->scale[rank] = rank == group->rank ? job->call->scale : cq_peer_slot(group, rank)->scale;
@@ -31,14 +51,18 @@ CQ_INLINE cliq_status meet_first(struct job *job) {
 }
 
 /* Meets with something staged. A rank that made an offer has staged nothing, so then this gives CLIQ_PENDING:
- * stage again, now that all know that the offer is not taken up. */
-CQ_INLINE cliq_status meet_staged(struct job *job) {
+ * stage again, now that all know that the offer is not taken up. `wanted` is what this rank goes on to reduce
+ * from the trays; a reduction has too many instructions to keep many lines on their way by itself. */
+CQ_INLINE cliq_status meet_staged(struct job *job, struct share wanted) {
     struct cq_group *group = job->host->group;
+    const char *lines = cq_tray(job->host, !group->rank, job->host->trays_passed + 1) + wanted.at;
+    const size_t bytes = group->size == 2 ? cq_min(wanted.bytes, 2 * CQ_KIB) : 0;
     if (job->has_met) {
-        CQ_TRY(cq_meet(group));
+        cq_arrive(group);
+        CQ_TRY(cq_await_others(group, lines, bytes));
     } else {
         cq_own_slot(group)->packet.words[CQ_IN] = 0;
-        CQ_TRY(meet_first(job));
+        CQ_TRY(meet_first(job, lines, bytes));
         for (int rank = 0; rank < group->size; rank++) {
             if (CQ_UNLIKELY(rank != group->rank && cq_peer_slot(group, rank)->packet.words[CQ_IN]))
                 return CLIQ_PENDING;
@@ -66,7 +90,7 @@ static cliq_status by_packet(struct job *job) {
     const struct cq_call *call = job->call;
     if (call->bytes)
         memcpy(cq_own_slot(group)->packet.bytes, call->in, call->bytes);
-    CQ_TRY(meet_first(job));
+    CQ_TRY(meet_first(job, NULL, 0));
     for (int rank = 0; rank < group->size; rank++)
         job->in[rank] = cq_peer_slot(group, rank)->packet.bytes;
     if (job->wants_result && call->bytes)
@@ -74,44 +98,23 @@ static cliq_status by_packet(struct job *job) {
     return CLIQ_OK;
 }
 
-/* A reduction has too many instructions for each line to keep many lines on their way by itself. */
-CQ_INLINE void ask_for_lines(const struct job *job, size_t bytes) {
-    const struct cq_group *group = job->host->group;
-    if (group->size != 2)
-        return;
-    for (size_t at = 0; at < cq_min(bytes, 2 * CQ_KIB); at += CQ_LINE)
-        __builtin_prefetch((const char *)job->in[1 - group->rank] + at);
-}
-
 /* Every rank stages all of a chunk, and reduces all of it: one meeting. */
-static cliq_status one_shot_chunk(struct job *job, size_t at, size_t bytes) {
+CQ_INLINE cliq_status one_shot_chunk(struct job *job, size_t at, size_t bytes) {
     const struct cq_host *host = job->host;
     if (job->others_want_result)
         memcpy(cq_own_tray(host), job->call->in + at, bytes);
-    /* Fewer lines gain nothing by this. More, or a ragged last one, are taken from the peer while it still
-     * writes them. */
-    if (host->group->size == 2 && job->wants_result && bytes >= CQ_KIB / 2 && bytes <= CQ_KIB &&
-        bytes % CQ_LINE == 0 && cq_types[job->call->type].size >= sizeof(float)) {
-        job->expected = cq_tray(host, 1 - host->group->rank, host->trays_passed + 1);
-        job->expected_bytes = bytes;
-    }
-    CQ_TRY(meet_staged(job));
+    CQ_TRY(meet_staged(job, (struct share){0, job->wants_result ? bytes : 0}));
     for (int rank = 0; rank < host->group->size; rank++)
         job->in[rank] = cq_peer_tray(host, rank);
-    if (job->wants_result && !job->expected)
-        ask_for_lines(job, bytes);
     if (job->wants_result)
         reduce_to_result(job, job->call->in + at, at, bytes);
     return CLIQ_OK;
 }
 
 /* A rank's share of `bytes`. Shares start on cache lines, so that no line has two writers. */
-struct share {
-    size_t at, bytes;
-};
-
-static struct share share_of(size_t bytes, int rank, int size) {
-    const size_t each = cq_round_up(cq_divide_up(bytes, (size_t)size), CQ_LINE);
+CQ_INLINE struct share share_of(size_t bytes, int rank, int size) {
+    /* A division would show in a short call between two. */
+    const size_t each = cq_round_up(size == 2 ? (bytes + 1) / 2 : cq_divide_up(bytes, (size_t)size), CQ_LINE);
     const size_t at = cq_min(each * (size_t)rank, bytes);
     return (struct share){at, cq_min(each, bytes - at)};
 }
@@ -125,13 +128,14 @@ static cliq_status two_shot_chunk(struct job *job, size_t at, size_t bytes) {
     const struct share own = share_of(bytes, own_rank, size);
     const size_t after = own.at + own.bytes;
 
-    memcpy(cq_own_tray(host), in, own.at);
-    memcpy(cq_own_tray(host) + after, in + after, bytes - after);
-    CQ_TRY(meet_staged(job));
+    if (own.at)
+        memcpy(cq_own_tray(host), in, own.at);
+    if (after < bytes)
+        memcpy(cq_own_tray(host) + after, in + after, bytes - after);
+    CQ_TRY(meet_staged(job, own));
 
     for (int rank = 0; rank < size; rank++)
         job->in[rank] = cq_peer_tray(host, rank) + own.at;
-    ask_for_lines(job, own.bytes);
     job->in[own_rank] = in + own.at;
     int outs = 0;
     if (job->wants_result)
@@ -139,10 +143,10 @@ static cliq_status two_shot_chunk(struct job *job, size_t at, size_t bytes) {
     if (job->others_want_result)
         job->out[outs++] = cq_own_tray(host) + own.at;
     reduce(job, outs, job->wants_result && job->streams, own.bytes);
-    CQ_TRY(meet_staged(job));
+    CQ_TRY(meet_staged(job, (struct share){0}));
 
     for (int distance = 1; job->wants_result && distance < size; distance++) {
-        const int rank = (own_rank + distance) % size;
+        const int rank = own_rank + distance - (own_rank + distance < size ? 0 : size);
         const struct share theirs = share_of(bytes, rank, size);
         char *out = job->call->out + at + theirs.at;
         if (job->streams)
@@ -166,7 +170,7 @@ static cliq_status scattering_chunk(struct job *job, size_t at, size_t bytes) {
             memcpy(area + cq_lane(group->rank, rank) * lane, call->in + (size_t)rank * call->bytes + at,
                    bytes);
     }
-    CQ_TRY(in_packet ? meet_first(job) : meet_staged(job));
+    CQ_TRY(in_packet ? meet_first(job, NULL, 0) : meet_staged(job, (struct share){0, bytes}));
     for (int rank = 0; rank < group->size; rank++)
         job->in[rank] =
             (in_packet ? (const char *)cq_peer_slot(group, rank)->packet.bytes : cq_peer_tray(host, rank)) +
@@ -188,10 +192,11 @@ CQ_INLINE cliq_status in_chunks(struct job *job, cliq_status (*do_chunk)(struct 
     return CLIQ_OK;
 }
 
-static cliq_status by_staging(struct job *job) {
+CQ_INLINE cliq_status by_staging(struct job *job) {
     const struct cq_host *host = job->host;
-    const bool is_one_shot = job->call->bytes <= host->one_shot_most || host->group->size == 1;
-    return in_chunks(job, is_one_shot ? one_shot_chunk : two_shot_chunk, host->tray_bytes);
+    if (job->call->bytes <= host->one_shot_most || host->group->size == 1)
+        return in_chunks(job, one_shot_chunk, host->tray_bytes);
+    return in_chunks(job, two_shot_chunk, host->tray_bytes);
 }
 
 /* Every rank reduces its share straight from and to all ranks' buffers. That needs all to have offered
@@ -202,7 +207,7 @@ static cliq_status by_zero_copy(struct job *job) {
     const uint64_t offer[2] = {cq_location(call->window[CQ_IN], call->in),
                                cq_location(call->window[CQ_OUT], call->out)};
     memcpy(cq_own_slot(group)->packet.words, offer, sizeof offer);
-    CQ_TRY(meet_first(job));
+    CQ_TRY(meet_first(job, NULL, 0));
 
     const struct share own = share_of(call->bytes, group->rank, group->size);
     for (int rank = 0; rank < group->size; rank++) {
@@ -242,7 +247,7 @@ static cliq_status select_reduce(struct job *job) {
 
 static cliq_status select_reduce_scatter(struct job *job) {
     if (job->call->bytes == 0)
-        return meet_first(job);
+        return meet_first(job, NULL, 0);
     return in_chunks(job, scattering_chunk, cq_lane_bytes(job->host->tray_bytes, job->host->group->size));
 }
 
@@ -251,22 +256,12 @@ CQ_INLINE cliq_status run(struct cq_host *host, const struct cq_call *call,
     struct job job; /* its arrays are too long to clear on this path */
     job.host = host;
     job.call = call;
-    job.reduce = cq_reducer(host->set, call->type, call->op);
     job.wants_result = true;
     job.others_want_result = host->group->size > 1;
-    job.streams =
-        call->bytes >= host->stream_from && call->in != call->out; /* in place, its lines are cached */
     job.has_met = false;
-    job.expected = NULL;
-    job.expected_bytes = 0;
-    job.reduction = (struct cq_reduction){job.in, job.out, job.scale, .ins = host->group->size};
-    /* Conversions fill the processor's window with work, which leaves it too few loads in flight. */
-    job.reduction.prefetch = call->type >= CLIQ_F8E4M3 && call->type <= CLIQ_BF16 &&
-                             call->bytes > (host->group->size == 2 ? 2 * CQ_KIB : CQ_LINE);
-
-    const cq_float_mode callers = cq_ieee_begin();
+    job.callers_mode = CQ_IEEE_MODE;
     const cliq_status status = select(&job);
-    cq_ieee_end(callers);
+    cq_ieee_end(job.callers_mode);
     return status;
 }
 

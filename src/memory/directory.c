@@ -8,7 +8,7 @@
 /* How many windows start at or below the address. */
 static size_t position(const struct cq_directory *directory, const void *address) {
     size_t low = 0;
-    for (size_t high = atomic_load_explicit(&directory->count, memory_order_relaxed); low < high;) {
+    for (size_t high = directory->count; low < high;) {
         const size_t middle = (low + high) / 2;
         if ((uintptr_t)cq_window_start(directory->by_address[middle]) <= (uintptr_t)address)
             low = middle + 1;
@@ -33,6 +33,10 @@ cliq_status cq_directory_make_room(struct cq_directory *directory) {
     return has_room ? CLIQ_OK : cq_fail_memory("the list of windows");
 }
 
+static size_t bytes_to_find(const struct cq_window *window) {
+    return window->region.base ? cq_region_bytes(&window->region) : window->region.part_bytes;
+}
+
 void cq_directory_add(struct cq_directory *directory, struct cq_window *window) {
     pthread_mutex_lock(&directory->lock);
     window->origin = directory->next_origin;
@@ -42,6 +46,8 @@ void cq_directory_add(struct cq_directory *directory, struct cq_window *window) 
             (directory->count - at) * ENTRY_BYTES);
     directory->by_address[at] = window;
     directory->count++;
+    directory->lowest = cq_min(directory->lowest, (uintptr_t)cq_window_start(window));
+    directory->end = cq_max(directory->end, (uintptr_t)cq_window_start(window) + bytes_to_find(window));
     pthread_mutex_unlock(&directory->lock);
 }
 
@@ -59,15 +65,18 @@ void cq_directory_destroy(struct cq_directory *directory) {
 }
 
 static bool holds(const struct cq_window *window, const void *address) {
-    const struct cq_region *region = &window->region;
-    return (uintptr_t)address - (uintptr_t)cq_window_start(window) <
-           (region->base ? cq_region_bytes(region) : region->part_bytes);
+    return (uintptr_t)address - (uintptr_t)cq_window_start(window) < bytes_to_find(window);
+}
+
+static bool may_hold(const struct cq_directory *directory, const void *address) {
+    return (uintptr_t)address >= atomic_load_explicit(&directory->lowest, memory_order_relaxed) &&
+           (uintptr_t)address < atomic_load_explicit(&directory->end, memory_order_relaxed);
 }
 
 void cq_directory_find(struct cq_directory *directory, const void *const address[2],
                        const struct cq_window *found[2]) {
     found[0] = found[1] = NULL;
-    if (atomic_load_explicit(&directory->count, memory_order_relaxed) == 0)
+    if (!may_hold(directory, address[0]) && !may_hold(directory, address[1]))
         return;
     pthread_mutex_lock(&directory->lock);
     for (int i = 0; i < 2; i++) {

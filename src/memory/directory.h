@@ -16,12 +16,15 @@ struct cq_window {
 struct cq_directory {
     pthread_mutex_t lock;
     struct cq_window **by_address;
-    _Atomic size_t count;
-    size_t capacity;
+    size_t count, capacity;
+    /* Every window lies between these, which are read without the lock. They only move apart, and a thread
+     * can have a window's address only after they have. */
+    _Atomic uintptr_t lowest, end;
     uint64_t next_origin;
 };
 
-#define CQ_EMPTY_DIRECTORY ((struct cq_directory){.lock = PTHREAD_MUTEX_INITIALIZER, .next_origin = 1})
+#define CQ_EMPTY_DIRECTORY                                                                                   \
+    ((struct cq_directory){.lock = PTHREAD_MUTEX_INITIALIZER, .lowest = UINTPTR_MAX, .next_origin = 1})
 
 /* Makes sure that the next cq_directory_add cannot fail. */
 cliq_status cq_directory_make_room(struct cq_directory *directory);

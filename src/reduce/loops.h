@@ -125,38 +125,72 @@ CQ_INLINE void reduce_vectors(cliq_type type, cliq_op op, const struct cq_reduct
     reduce_many(type, op, *r, middle, end, 1);
 }
 
-/* Reduces less than a vector's worth of bytes, by padding them to one. */
-static __attribute__((noinline)) void reduce_padded(cq_reduce_fn *reduce, const struct cq_reduction *r,
-                                                    size_t at, size_t bytes, size_t lanes) {
-    vec padded[CQ_MAX_RANKS];
-    const void *in[CQ_MAX_RANKS];
-    for (int i = 0; i < r->ins; i++) {
-        padded[i] = splat(0);
-        in[i] = memcpy(&padded[i], (const char *)r->in[i] + at, bytes);
+/* ---- Ragged ends. They are covered by pieces that overlap, which store the same results twice. ---- */
+
+enum { WORD = sizeof(uint64_t), WORDS = VECTOR_BYTES / WORD };
+
+/* `bytes` is from a word to a vector. */
+CQ_INLINE vec load_short(const char *from, size_t bytes) {
+    vec_u64 value = {0};
+#pragma GCC unroll 8
+    for (size_t i = 0; i < WORDS; i++) {
+        uint64_t word;
+        memcpy(&word, from + cq_min(i * WORD, bytes - WORD), WORD);
+        value[i] = word;
     }
-    reduce(&(struct cq_reduction){in, (void *[]){padded}, r->scale, r->ins, 1}, 0, lanes);
-    for (int out = 0; out < r->outs; out++)
-        memcpy((char *)r->out[out] + at, padded, bytes);
+    return (vec)value;
 }
 
-CQ_INLINE void reduce_range(cq_reduce_fn *self, cliq_type type, cliq_op op, const struct cq_reduction *r,
-                            size_t begin, size_t end) {
-    cq_reduce_fn *const portable = cq_portable.reduce[type][op];
+CQ_INLINE void store_short(char *to, vec value, size_t bytes) {
+#pragma GCC unroll 8
+    for (size_t i = 0; i < WORDS; i++)
+        memcpy(to + cq_min(i * WORD, bytes - WORD), &(uint64_t){((vec_u64)value)[i]}, WORD);
+}
+
+CQ_INLINE void reduce_short(cliq_type type, cliq_op op, struct cq_reduction r, size_t at, size_t bytes) {
+    wide total = term(type, op, load_short((const char *)r.in[0] + at, bytes), r.scale, 0);
+    for (int in = 1; in < r.ins; in++)
+        total = combine(type, op, total,
+                        term(type, op, load_short((const char *)r.in[in] + at, bytes), r.scale, in));
+    const vec result = finish(type, op, total, r.ins);
+    for (int out = 0; out < r.outs; out++)
+        store_short((char *)r.out[out] + at, result, bytes);
+}
+
+CQ_INLINE vec reduce_vector(cliq_type type, cliq_op op, const struct cq_reduction *r, size_t at) {
+    wide total = term(type, op, load(r->in[0], at), r->scale, 0);
+    for (int in = 1; in < r->ins; in++)
+        total = combine(type, op, total, term(type, op, load(r->in[in], at), r->scale, in));
+    return finish(type, op, total, r->ins);
+}
+
+/* For at least a vector. The last is reduced first, since an output may be an input. */
+CQ_INLINE void reduce_long(cliq_type type, cliq_op op, const struct cq_reduction *r, size_t begin,
+                           size_t end) {
     const size_t size = cq_types[type].size;
-    if (r->streamed) {
-        size_t to_boundary = -((uintptr_t)r->out[0] + begin * size) % CQ_LINE / size;
-        size_t aligned = cq_min(begin + to_boundary, end);
-        portable(r, begin, aligned);
-        begin = aligned;
-    }
-    const size_t tail = end - (end - begin) % (VECTOR_BYTES / size);
-    reduce_vectors(type, op, r, begin * size, tail * size);
+    const size_t last = end * size - VECTOR_BYTES;
+    const size_t head = r->streamed ? -((uintptr_t)r->out[0] + begin * size) % CQ_LINE / size : 0;
+    const size_t aligned = cq_min(begin + head, end);
+    const size_t ragged = (end - aligned) * size % VECTOR_BYTES;
+    const vec result = ragged ? reduce_vector(type, op, r, last) : splat(0);
+    if (head)
+        cq_portable.reduce[type][op](r, begin, aligned);
+    reduce_vectors(type, op, r, aligned * size, end * size - ragged);
     if (r->streamed)
         stream_fence();
-    if (end - tail > (cq_is_float(type) && size < sizeof(float) ? 2 : 4))
-        reduce_padded(self, r, tail * size, (end - tail) * size, VECTOR_BYTES / size);
-    else if (tail < end)
-        portable(r, tail, end);
+    for (int out = 0; ragged && out < r->outs; out++)
+        store(r->out[out], last, result, false);
+}
+
+CQ_INLINE void reduce_range(cq_reduce_fn *long_way, cliq_type type, cliq_op op, const struct cq_reduction *r,
+                            size_t begin, size_t end) {
+    const size_t bytes = (end - begin) * cq_types[type].size;
+    if (bytes >= VECTOR_BYTES)
+        long_way(r, begin, end);
+    else if (bytes >= WORD)
+        reduce_short(type, op, *r, begin * cq_types[type].size, bytes);
+    else
+        cq_portable.reduce[type][op](r, begin, end);
 }
 
 static void stream_copy(void *to, const void *from, size_t bytes) {
@@ -224,9 +258,14 @@ CQ_INLINE void normalize(cliq_type type, char *sum, char *residual, const char *
 
 CQ_EACH_NORMALIZED(CQ_DEFINE_NORMALIZE)
 
+/* In two functions, so that a short reduction is spared the other's prologue. */
 #define DEFINE(type, op)                                                                                     \
+    static __attribute__((noinline)) void reduce_long_##type##_##op(const struct cq_reduction *reduction,    \
+                                                                    size_t begin, size_t end) {              \
+        reduce_long(type, op, reduction, begin, end);                                                        \
+    }                                                                                                        \
     static void reduce_##type##_##op(const struct cq_reduction *reduction, size_t begin, size_t end) {       \
-        reduce_range(reduce_##type##_##op, type, op, reduction, begin, end);                                 \
+        reduce_range(reduce_long_##type##_##op, type, op, reduction, begin, end);                            \
     }
 #define LIST(type, op) [type][op] = reduce_##type##_##op,
 
