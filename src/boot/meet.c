@@ -68,11 +68,30 @@ cliq_status cq_meet_slowly(struct cq_group *group) {
     return status;
 }
 
-cliq_status cq_meet_last(struct cq_group *group) {
-    CQ_TRY(cq_meet(group));
-    /* A rank marks the step before it returns, and the meeting's fence puts this load after our reads. */
+/* A rank marks the step before it returns, and the meeting's fence puts this load after our reads. */
+static cliq_status check_nobody_left(struct cq_group *group) {
     const uint64_t abandoned = atomic_load(&group->board->abandoned_step);
     return abandoned && abandoned <= group->step ? cq_fault_check(group) : CLIQ_OK;
+}
+
+cliq_status cq_meet_last(struct cq_group *group) {
+    CQ_TRY(cq_meet(group));
+    return check_nobody_left(group);
+}
+
+static cliq_status has_stamped_next(void *context) {
+    const struct attendance *attendance = context;
+    const struct cq_group *group = attendance->group;
+    const struct cq_slot *slot = cq_next_slot(group, cq_lowest_rank(attendance->missing));
+    return atomic_load_explicit(&slot->step, memory_order_acquire) == group->step + 1 ? CLIQ_OK
+                                                                                      : CLIQ_PENDING;
+}
+
+bool cq_comes_first(struct cq_group *group, int rank) {
+    const struct cq_patience awake = {group->patience.spin_until, group->patience.yield_until};
+    return cq_wait(&group->board->bell, &awake, cq_min(awake.yield_until, CQ_MILLISECOND), has_stamped_next,
+                   &(struct attendance){group, cq_rank_bit(rank)}) == CLIQ_OK &&
+           cq_signatures_equal(cq_next_slot(group, rank)->signature, group->call);
 }
 
 cliq_status cq_gather_small(struct cq_group *group, const void *own, size_t bytes, void *all) {
@@ -84,13 +103,23 @@ cliq_status cq_gather_small(struct cq_group *group, const void *own, size_t byte
     return CLIQ_OK;
 }
 
-cliq_status cq_all_say(struct cq_group *group, bool own, bool *all) {
+void cq_say(struct cq_group *group, bool own) {
     cq_own_slot(group)->packet.words[0] = own;
-    CQ_TRY(cq_meet_last(group));
+    cq_arrive(group);
+}
+
+cliq_status cq_hear_all(struct cq_group *group, bool own, bool *all) {
+    CQ_TRY(cq_await_others(group, NULL, 0));
+    CQ_TRY(check_nobody_left(group));
     *all = own;
     for (int rank = 0; rank < group->size; rank++)
         *all = *all && (rank == group->rank || cq_peer_slot(group, rank)->packet.words[0]);
     return CLIQ_OK;
+}
+
+cliq_status cq_all_say(struct cq_group *group, bool own, bool *all) {
+    cq_say(group, own);
+    return cq_hear_all(group, own, all);
 }
 
 cliq_status cq_agree(struct cq_group *group, cliq_status own) {

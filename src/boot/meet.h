@@ -14,9 +14,13 @@ CQ_INLINE size_t cq_turn(const struct cq_group *group, int rank, uint64_t step) 
     return group->size == 2 ? ((size_t)rank + step) & 1 : 2 * (size_t)rank + (step & 1);
 }
 
-/* This rank's slot at the coming meeting. */
+/* A rank's slot at the coming meeting. */
+CQ_INLINE struct cq_slot *cq_next_slot(const struct cq_group *group, int rank) {
+    return &group->board->slot[cq_turn(group, rank, group->step + 1)];
+}
+
 CQ_INLINE struct cq_slot *cq_own_slot(const struct cq_group *group) {
-    return &group->board->slot[cq_turn(group, group->rank, group->step + 1)];
+    return cq_next_slot(group, group->rank);
 }
 
 /* Another rank's slot at the latest meeting; valid until cq_own_slot() is written. */
@@ -85,3 +89,10 @@ cliq_status cq_gather_small(struct cq_group *group, const void *own, size_t byte
 
 /* A meeting that tells whether `own` is true on every rank. It ends as cq_meet_last does. */
 cliq_status cq_all_say(struct cq_group *group, bool own, bool *all);
+/* Its two halves. */
+void cq_say(struct cq_group *group, bool own);
+cliq_status cq_hear_all(struct cq_group *group, bool own, bool *all);
+
+/* Whether `rank` is at the coming meeting with this rank's signature, so that what it brought can be read
+ * before this rank arrives. It may be waiting likewise, so this gives up rather than sleep. */
+bool cq_comes_first(struct cq_group *group, int rank);

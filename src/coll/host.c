@@ -36,7 +36,7 @@ cliq_status cq_host_create(struct cq_host *host, struct cq_mailbox *mailbox, cli
     CQ_TRY(cq_region_create_host(&host->stage, mailbox, 2 * host->tray_bytes, own));
     cq_close(&host->stage.fd);
     CQ_TRY(cq_remote_probe(&host->remote, group));
-    host->single_copy_from = host->remote.is_usable ? 256 * CQ_KIB : SIZE_MAX;
+    host->single_copy_from = host->remote.is_usable ? (host->is_crowded ? 128 : 256) * CQ_KIB : SIZE_MAX;
     cq_log(settings, group->rank,
            "host: %s; packets to %d bytes, one-shot to %zu, then two-shot in chunks of %zu; zero-copy in "
            "windows from %zu; results bypass the cache from %zu; waits %s",

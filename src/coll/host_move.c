@@ -95,6 +95,13 @@ static void write_counts(const struct route *route, int size, struct pair_bytes 
                                         piece_of(&route->receive, rank, 0, SIZE_MAX).bytes};
 }
 
+CQ_INLINE size_t longest_sent(const struct cq_host *host, const struct route *route) {
+    size_t longest = 0;
+    for (int rank = 0; rank < host->group->size; rank++)
+        longest = cq_max(longest, piece_of(&route->send, rank, 0, SIZE_MAX).bytes);
+    return longest;
+}
+
 static cliq_status check_counts(const struct cq_host *host, const struct cq_call *call, struct route *route) {
     struct cq_group *group = host->group;
     const size_t element = cq_types[call->type].size;
@@ -126,37 +133,64 @@ static cliq_status check_counts(const struct cq_host *host, const struct cq_call
 
 /* The kernel's copy is slower than two through the cache, and pays only where it spreads one rank's work over
  * several, or where the trays have outgrown the cache. */
-CQ_INLINE bool is_worth_pulling(const struct cq_host *host, const struct route *route) {
-    return route->has_lanes && route->longest >= host->single_copy_from &&
+CQ_INLINE bool is_worth_pulling(const struct cq_host *host, const struct route *route, size_t longest) {
+    return route->has_lanes && longest >= host->single_copy_from &&
            (route->is_one_way || host->group->size > 2);
 }
 
-/* Moves what is left from byte `at`. If `*is_done` comes out false, on all ranks, the sources are still
- * whole. */
-static cliq_status pull(struct cq_host *host, const struct cq_call *call, const struct route *route,
-                        size_t at, bool *is_done) {
-    struct cq_group *group = host->group;
+static void publish_sources(const struct cq_host *host, const struct route *route) {
     const char **sources = (const char **)cq_own_tray(host);
-    for (int rank = 0; rank < group->size; rank++)
-        sources[rank] = piece_of(&route->send, rank, at, SIZE_MAX).address;
-    const bool overwrites_sources = !route->is_one_way && call->in == call->out;
-    CQ_TRY(cq_all_say(group, !overwrites_sources, is_done));
+    for (int rank = 0; rank < host->group->size; rank++)
+        sources[rank] = piece_of(&route->send, rank, 0, SIZE_MAX).address;
+}
+
+/* From the sources that the senders published in the trays of `turn`. */
+static bool read_sources(const struct cq_host *host, const struct route *route, uint64_t turn) {
+    const struct cq_group *group = host->group;
+    bool has_read = true;
+    for (int distance = 1; has_read && distance < group->size; distance++) {
+        const int rank = (group->rank + distance) % group->size;
+        const struct piece to = piece_of(&route->receive, rank, 0, SIZE_MAX);
+        has_read = !to.bytes ||
+                   cq_remote_read(&host->remote, rank, to.address,
+                                  ((const char *const *)cq_tray(host, rank, turn))[group->rank], to.bytes);
+    }
+    return has_read;
+}
+
+static void copy_own_block(const struct cq_host *host, const struct route *route) {
+    const struct piece to = piece_of(&route->receive, host->group->rank, 0, SIZE_MAX);
+    deliver(host, to, piece_of(&route->send, host->group->rank, 0, SIZE_MAX).address,
+            to.bytes >= host->stream_from);
+}
+
+/* If `*is_done` comes out false, on all ranks, the sources are still whole. */
+static cliq_status pull(struct cq_host *host, const struct cq_call *call, const struct route *route,
+                        bool *is_done) {
+    publish_sources(host, route);
+    CQ_TRY(cq_all_say(host->group, call->in != call->out, is_done));
     host->trays_passed++;
     if (!*is_done)
         return CLIQ_OK;
+    copy_own_block(host, route);
+    return cq_all_say(host->group, read_sources(host, route, host->trays_passed), is_done);
+}
 
-    bool has_read = true;
-    for (int distance = 0; has_read && distance < group->size; distance++) {
-        const int rank = (group->rank + distance) % group->size;
-        const struct piece to = piece_of(&route->receive, rank, at, SIZE_MAX);
-        if (distance == 0)
-            deliver(host, to, piece_of(&route->send, rank, at, SIZE_MAX).address,
-                    to.bytes >= host->stream_from);
-        else
-            has_read = cq_remote_read(&host->remote, rank, to.address,
-                                      ((const char *const *)cq_peer_tray(host, rank))[group->rank], to.bytes);
-    }
-    return cq_all_say(group, has_read, is_done);
+/* As pull. Those who find the root at the meeting read before they come, which saves the second. */
+static cliq_status pull_from_root(struct cq_host *host, const struct cq_call *call, const struct route *route,
+                                  bool *is_done) {
+    struct cq_group *group = host->group;
+    bool has_read = group->rank == call->root;
+    if (group->rank == call->root)
+        publish_sources(host, route);
+    else if (cq_comes_first(group, call->root))
+        has_read = read_sources(host, route, host->trays_passed + 1);
+    cq_say(group, has_read);
+    copy_own_block(host, route);
+    CQ_TRY(cq_hear_all(group, has_read, is_done));
+    host->trays_passed++;
+    return *is_done ? CLIQ_OK
+                    : cq_all_say(group, has_read || read_sources(host, route, host->trays_passed), is_done);
 }
 
 /* ---- The loop ---- */
@@ -177,15 +211,19 @@ CQ_INLINE cliq_status carry(struct cq_host *host, const struct cq_call *call, st
         at = cq_lane_bytes(host->tray_bytes - skip, parties);
         write_counts(&route, group->size,
                      skip ? (void *)cq_own_tray(host) : cq_own_slot(group)->packet.words);
-        stage(host, &route, cq_own_tray(host) + skip, 0, at);
+        if (!is_worth_pulling(host, &route, longest_sent(host, &route)))
+            stage(host, &route, cq_own_tray(host) + skip, 0, at);
         CQ_TRY(cq_meet(group));
         host->trays_passed++;
         CQ_TRY(check_counts(host, call, &route));
-        collect(host, &route, skip, 0, at);
+        if (is_worth_pulling(host, &route, route.longest))
+            at = 0;
+        else
+            collect(host, &route, skip, 0, at);
     }
     bool is_done = false;
-    if (is_worth_pulling(host, &route) && route.longest > at)
-        CQ_TRY(pull(host, call, &route, at, &is_done));
+    if (is_worth_pulling(host, &route, route.longest))
+        CQ_TRY((route.is_one_way ? pull_from_root : pull)(host, call, &route, &is_done));
     size_t lane = cq_min(cq_lane_bytes(host->tray_bytes, parties), cq_round_up(route.longest, CQ_LINE));
     if (route.is_one_way)
         lane = cq_pipelined_piece(host, route.longest, lane);

@@ -22,6 +22,7 @@ struct arena {
         *ball; /* a cache line that ranks 0 and 1 pass to and fro; NULL unless two share memory */
     uint64_t passes;
     size_t phase;
+    bool is_crowded; /* ranks outnumber the processors */
 };
 
 /* The time in which a cache line crosses from one core to another. It moves every latency with it, and on a
@@ -50,6 +51,14 @@ static double crossing_ns(struct arena *arena) {
     return (double)(cq_now() - start) / (double)PASSES;
 }
 
+static bool ranks_share_processors(cliq_comm *comm) {
+    cpu_set_t used;
+    CPU_ZERO(&used);
+    sched_getaffinity(0, sizeof used, &used);
+    must(cliq_allreduce(comm, &used, &used, sizeof used, CLIQ_BYTE, CLIQ_BOR, CLIQ_NOW));
+    return CPU_COUNT(&used) < cliq_size(comm);
+}
+
 static double time_call(struct arena *arena, enum contender contender, struct bench_call call) {
     const struct bench *bench = arena->bench;
     const size_t element = cliq_type_size(call.type);
@@ -71,6 +80,8 @@ static double time_call(struct arena *arena, enum contender contender, struct be
     else
         call_cliq(bench->comm, &call, CLIQ_NOW);
     const uint64_t end = cq_now();
+    if (arena->is_crowded) /* else one rank's checking would count as part of another's call */
+        must(cliq_barrier(bench->comm, CLIQ_NOW));
 
     for (size_t block = 0; block < shape.out_blocks; block++) {
         if (!pattern_matches(shape.is_reduced ? &arena->result : &arena->of_rank[block],
@@ -186,6 +197,7 @@ void bench_host(const struct bench *bench) {
     must(cliq_win_create(bench->comm, sizeof(uint64_t), CLIQ_HOST, NULL, &court));
     struct arena *arena = allocate(sizeof *arena);
     arena->bench = bench;
+    arena->is_crowded = ranks_share_processors(bench->comm);
     arena->ball = distance_to_other(court, bench->comm) ? cliq_win_ptr(court, 0) : NULL;
     for (int other = 0; other < ranks; other++)
         pattern_of_rank(&arena->of_rank[other], bench->type, bench->op, other);
