@@ -80,6 +80,56 @@ TEST(large_blocks_arrive_whether_or_not_ranks_may_read_each_other) {
     RUN(3, move_large_blocks, .data = &(int){1});
 }
 
+enum { LARGE_COUNT = 70001 };
+
+/* Receivers that find the root there read at once; the others wait for a while, and then meet it first. */
+static void scatter_with_one_late(struct rank *self) {
+    int32_t *in = allocate(((size_t)self->size + 1) * LARGE_COUNT * sizeof *in);
+    int32_t *out = in + (size_t)self->size * LARGE_COUNT;
+    for (int32_t way = 0; way < self->size * self->size; way++) {
+        const int root = way % self->size;
+        if (self->rank == way / self->size)
+            sleep_for(0.01);
+        for (int32_t i = 0; i < self->size * LARGE_COUNT; i++)
+            in[i] = self->rank == root ? i * 16 + way : -1;
+        OK(cliq_scatter(self->comm, in, out, LARGE_COUNT, CLIQ_I32, root, CLIQ_NOW));
+        for (int32_t i = 0; i < LARGE_COUNT; i++)
+            CHECK(out[i] == (self->rank * LARGE_COUNT + i) * 16 + way);
+    }
+    EXPECT(cliq_scatter(self->comm, in, out, LARGE_COUNT, CLIQ_I32, self->rank == 0, CLIQ_NOW),
+           CLIQ_ERR_MISMATCH, "root 0", "root 1");
+    free(in);
+}
+
+TEST(a_large_scatter_ends_whoever_is_late_and_when_each_waits_for_the_other) {
+    RUN(2, scatter_with_one_late);
+    RUN(3, scatter_with_one_late);
+}
+
+/* Only rank 1 can tell, before the counts are known, that the blocks will be read where they lie. */
+static void exchange_one_large_block(struct rank *self) {
+    enum { SMALL = 5 };
+    size_t sent[] = {SMALL, SMALL, self->rank == 1 ? LARGE_COUNT : SMALL};
+    size_t received[] = {SMALL, self->rank == 2 ? LARGE_COUNT : SMALL, SMALL};
+    int32_t *in = allocate(4 * sizeof *in * LARGE_COUNT);
+    int32_t *out = in + 2 * (size_t)LARGE_COUNT;
+    if (self->data && self->rank == 2)
+        forbid_reading(SECCOMP_RET_ERRNO | EPERM);
+    for (int32_t i = 0; i < 2 * LARGE_COUNT; i++)
+        in[i] = i * 4 + self->rank;
+    OK(cliq_alltoallv(self->comm, in, sent, NULL, out, received, NULL, CLIQ_I32, CLIQ_NOW));
+    for (int32_t from = 0; from < 3; out += received[from++]) {
+        for (int32_t i = 0; i < (int32_t)received[from]; i++)
+            CHECK(out[i] == (self->rank * SMALL + i) * 4 + from);
+    }
+    free(in);
+}
+
+TEST(small_blocks_arrive_beside_a_large_one) {
+    RUN(3, exchange_one_large_block);
+    RUN(3, exchange_one_large_block, .data = &(int){1});
+}
+
 /* ---- Counts past 2^31. Untouched input pages cost no memory, so only marks at each end and in between are
  * set. ---- */
 

@@ -13,6 +13,7 @@ from support.commands import BUILD, SOURCE, Case, is_running, run, wait_until
 sys.path.insert(0, str(SOURCE / "bench"))
 import privacy
 import report
+import targets
 
 REPORT = sys.executable, "-B", SOURCE / "bench/report.py", "--build", BUILD
 
@@ -92,6 +93,35 @@ class OnStandIn(Case):
         )
         self.assertRegex(plan, "CLIQ_MULTICAST=reduce .* -n 6")
         self.assertLess(plan.index("suite gpu_allreduce:"), plan.index("suite allreduce:"))
+
+
+class Targets(Case):
+    def test_the_bare_sum_is_checked_and_timed_on_both_kinds_of_buffer(self):
+        compare = (
+            sys.executable,
+            "-B",
+            SOURCE / "bench/compare.py",
+            "--build",
+            BUILD,
+            "--bare",
+            "--on",
+            "host",
+        )
+        output = self.succeeds(*compare, "--sizes", "8,1K,300K,16M", "--passes", 1, "--rounds", 1)
+        self.assertEqual(len(re.findall(r"% +15% or 40 ns (met|MISSED)", output)), 8)
+        self.fails(2, "between two ranks", *compare, "--ranks", 3)
+
+    def test_the_wider_of_the_two_allowances_counts(self):
+        for time, bare, word in (
+            (0.139, 0.1, "met"),
+            (0.141, 0.1, "MISSED"),
+            (114, 100, "met"),
+            (116, 100, "MISSED"),
+        ):
+            self.assertEqual(targets.judge_beside_bare(time, bare).split()[-1], word)
+
+    def test_a_size_is_held_against_every_larger_one(self):
+        self.assertEqual(targets.out_of_order({1: 1.2, 2: 1.09, 3: 1.15, 4: 1.0, 5: 9}), [(1, 4), (3, 4)])
 
 
 class Chart(InFolder):

@@ -149,6 +149,10 @@ static cliq_status call_oddly(const struct gpu_rank *g, cliq_comm *comm, int way
     if (way == 6)
         return cliq_alltoallv(comm, g->memory + 4 * MIB, (size_t[]){5, 6}, NULL, g->memory,
                               is_odd ? (size_t[]){7, 6} : (size_t[]){5, 4}, NULL, CLIQ_I32, when);
+    if (way == 7) /* here and below, all the packets that a sum waits for do come */
+        return cliq_allreduce(comm, g->memory, g->memory, 64, is_odd ? CLIQ_BF16 : CLIQ_F16, CLIQ_SUM, when);
+    if (way == 8)
+        return cliq_allreduce(comm, g->memory, g->memory, is_odd ? 7 : 8, CLIQ_F32, CLIQ_SUM, when);
     if (way == 4 && is_odd)
         return cliq_barrier(comm, when);
     return cliq_allreduce(comm, g->memory, g->memory, count, is_odd && way == 2 ? CLIQ_F32 : CLIQ_I32,
@@ -162,7 +166,9 @@ static void disagree_once(const struct gpu_rank *g, int way) {
                                            {"sum", "max"},
                                            {"allreduce", "barrier"},
                                            {"root 0", "root 1"},
-                                           {"sends count", "expects count"}};
+                                           {"sends count", "expects count"},
+                                           {" f16", "bf16"},
+                                           {"count 7,", "count 8,"}};
     cliq_comm *comm;
     OK(cliq_comm_create(&g->self->id, g->rank, g->size, NULL, &comm));
     fill(g, g->memory, 1, 409600);
@@ -176,7 +182,7 @@ static void disagree_once(const struct gpu_rank *g, int way) {
 }
 
 static void disagree(struct gpu_rank *g) {
-    for (int way = 0; way < 7; way++)
+    for (int way = 0; way < 9; way++)
         disagree_once(g, way);
 }
 
