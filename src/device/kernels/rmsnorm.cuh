@@ -82,28 +82,84 @@ CQ_DEVICE void for_each_pair(const char *a, const char *b, uint64_t bytes, Use u
     }
 }
 
+/* Takes this thread's squares of the first COUNT chunk numbers, and returns the row's factor. */
+template <int COUNT>
+CQ_DEVICE float pool_in_block(const cq_norm_launch &norm, Notes &notes, const float (&squares)[COUNT]) {
+#pragma unroll
+    for (int chunk = 0; chunk < CQ_ROW_CHUNKS; chunk++) {
+        const float sum = chunk < COUNT ? sum_over_warp(squares[chunk % COUNT]) : 0;
+        if (threadIdx.x % 32 == 0)
+            notes.row_sums[row_sum_of(chunk)] = sum;
+    }
+    __syncthreads();
+    return norm_factor(norm, notes);
+}
+
+template <typename Format>
+CQ_DEVICE void normalize_long_row(const cq_norm_launch &norm, Notes &notes, char *out, char *residual) {
+    const uint64_t bytes = norm.launch.bytes;
+    float squares[CQ_ROW_CHUNKS] = {};
+    for_each_pair(out, residual, bytes, [&](int chunk, uint64_t at, uint64_t sum, uint64_t old) {
+        store_unit(residual, at, bytes, Lanes<Format>::add(sum, old, squares[chunk]));
+    });
+    const float factor = pool_in_block(norm, notes, squares);
+    for_each_pair(residual, norm.weight, bytes, [&](int, uint64_t at, uint64_t added, uint64_t weight) {
+        store_unit(out, at, bytes, Lanes<Format>::normalize(added, factor, weight));
+    });
+}
+
+/* A row of whole units in at most NORM_DEPTH chunks stays in registers. */
+template <typename Format>
+CQ_DEVICE void normalize_short_row(const cq_norm_launch &norm, Notes &notes, char *out, char *residual) {
+    const auto is_in_row = [&](int chunk) {
+        return chunk * CQ_CHUNK_BYTES + threadIdx.x * CQ_UNIT_BYTES <
+               static_cast<uint32_t>(norm.launch.bytes);
+    };
+    uint64_t *outs = reinterpret_cast<uint64_t *>(out) + threadIdx.x;
+    uint64_t *residuals = reinterpret_cast<uint64_t *>(residual) + threadIdx.x;
+    const uint64_t *weights = reinterpret_cast<const uint64_t *>(norm.weight) + threadIdx.x;
+    uint64_t sum[NORM_DEPTH] = {};
+    uint64_t added[NORM_DEPTH] = {};
+    uint64_t weight[NORM_DEPTH] = {};
+    float squares[NORM_DEPTH] = {};
+#pragma unroll
+    for (int i = 0; i < NORM_DEPTH; i++) {
+        if (is_in_row(i)) {
+            sum[i] = outs[i * CQ_BLOCK_THREADS];
+            added[i] = residuals[i * CQ_BLOCK_THREADS];
+            weight[i] = weights[i * CQ_BLOCK_THREADS];
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < NORM_DEPTH; i++) {
+        added[i] = Lanes<Format>::add(sum[i], added[i], squares[i]);
+        if (is_in_row(i))
+            residuals[i * CQ_BLOCK_THREADS] = added[i];
+    }
+    const float factor = pool_in_block(norm, notes, squares);
+#pragma unroll
+    for (int i = 0; i < NORM_DEPTH; i++) {
+        if (is_in_row(i))
+            outs[i * CQ_BLOCK_THREADS] = Lanes<Format>::normalize(added[i], factor, weight[i]);
+    }
+}
+
 template <typename Format>
 CQ_DEVICE void normalize_rows(const cq_norm_launch &norm, Notes &notes) {
     const uint64_t bytes = norm.launch.bytes;
+    const bool is_short =
+        bytes <= NORM_DEPTH * CQ_CHUNK_BYTES &&
+        (low_bits(norm.launch.out) | low_bits(norm.residual) | low_bits(norm.weight) | bytes) %
+                CQ_UNIT_BYTES ==
+            0;
+#pragma unroll 1
     for (uint64_t row = blockIdx.x; row < norm.rows; row += gridDim.x) {
-        char *out = norm.launch.out + row * bytes;
-        char *residual = norm.residual + row * bytes;
-        float squares[CQ_ROW_CHUNKS] = {};
-        for_each_pair(out, residual, bytes, [&](int chunk, uint64_t at, uint64_t sum, uint64_t old) {
-            store_unit(residual, at, bytes, Lanes<Format>::add(sum, old, squares[chunk]));
-        });
-#pragma unroll
-        for (int chunk = 0; chunk < CQ_ROW_CHUNKS; chunk++) {
-            const float sum =
-                static_cast<uint64_t>(chunk) * CQ_CHUNK_BYTES < bytes ? sum_over_warp(squares[chunk]) : 0;
-            if (threadIdx.x % 32 == 0)
-                notes.row_sums[row_sum_of(chunk)] = sum;
-        }
-        __syncthreads();
-        const float factor = norm_factor(norm, notes);
-        for_each_pair(residual, norm.weight, bytes, [&](int, uint64_t at, uint64_t added, uint64_t weight) {
-            store_unit(out, at, bytes, Lanes<Format>::normalize(added, factor, weight));
-        });
+        if (CQ_LIKELY(is_short))
+            normalize_short_row<Format>(norm, notes, norm.launch.out + row * bytes,
+                                        norm.residual + row * bytes);
+        else
+            normalize_long_row<Format>(norm, notes, norm.launch.out + row * bytes,
+                                       norm.residual + row * bytes);
         __syncthreads();
     }
 }
