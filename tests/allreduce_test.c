@@ -187,8 +187,19 @@ static void reduce_in_an_odd_mode(struct rank *self) {
 #endif
 }
 
+static void keep_the_mode_through_many_chunks(struct rank *self) {
+    volatile float least = 0x1p-30F;
+    float *values = allocate(4 * MIB);
+    fesetround(FE_UPWARD);
+    OK(cliq_reduce_scatter(self->comm, values, values + MIB / 2, MIB / 4, CLIQ_F32, CLIQ_SUM, CLIQ_NOW));
+    CHECK(1 + least > 1);
+    free(values);
+}
+
 TEST(the_callers_floating_point_mode_changes_nothing) {
     RUN(2, reduce_in_an_odd_mode);
+    RUN(1, keep_the_mode_through_many_chunks);
+    RUN(2, keep_the_mode_through_many_chunks);
 }
 
 static void count_arrivals(struct rank *self) {

@@ -275,6 +275,15 @@ static size_t chunks_of_row(const struct job *job) {
     return cq_divide_up(job->buffer[CQ_WEIGHT].bytes, CQ_CHUNK_BYTES);
 }
 
+/* The same on all ranks, whatever their threads' rounding modes. */
+static float reciprocal_of(size_t width) {
+    const cq_float_mode callers = cq_ieee_begin();
+    const volatile size_t divisor = width; /* volatile keeps the arithmetic between the changes of mode */
+    const volatile float reciprocal = 1 / (float)divisor;
+    cq_ieee_end(callers);
+    return reciprocal;
+}
+
 static cliq_status launch_norm(const struct job *job, enum cq_gpu_algorithm algorithm) {
     const struct cq_streams *streams = job->queueing.streams;
     struct cq_norm_launch norm = {.launch = job->argument.launch,
@@ -283,7 +292,7 @@ static cliq_status launch_norm(const struct job *job, enum cq_gpu_algorithm algo
                                   .rows = rows_of(job),
                                   .chunks = (uint32_t)chunks_of_row(job),
                                   .reciprocal_chunks = (uint32_t)cq_divide_up(1 << 16, chunks_of_row(job)),
-                                  .reciprocal_width = 1 / (float)job->call->norm->width,
+                                  .reciprocal_width = reciprocal_of(job->call->norm->width),
                                   .epsilon = job->call->norm->epsilon};
     const size_t blocks =
         algorithm == CQ_FUSED_NORM ? norm.rows * norm.chunks : cq_min(norm.rows, streams->limits.lone_blocks);

@@ -184,8 +184,11 @@ static cliq_status pull_from_root(struct cq_host *host, const struct cq_call *ca
     if (group->rank == call->root)
         publish_sources(host, route);
     else if (cq_comes_first(group, call->root))
-        has_read = read_sources(host, route, host->trays_passed + 1);
+        has_read = read_sources(host, route, host->trays_passed + 1) &&
+                   !cq_is_gone(group, call->root); /* else its pid may have been another's */
     cq_say(group, has_read);
+    if (group->rank == call->root) /* those who have fallen asleep can read while it copies */
+        cq_bell_ring(&group->board->bell);
     copy_own_block(host, route);
     CQ_TRY(cq_hear_all(group, has_read, is_done));
     host->trays_passed++;

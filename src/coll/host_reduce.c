@@ -42,7 +42,8 @@ CQ_INLINE cliq_status meet_first(struct job *job, const char *wanted, size_t wan
     struct cq_group *group = job->host->group;
     cq_own_slot(group)->scale = job->call->scale;
     cq_arrive(group);
-    prepare_reduction(job);
+    if (!job->has_met)
+        prepare_reduction(job);
     CQ_TRY(cq_await_others(group, wanted, wanted_bytes));
     job->has_met = true;
     for (int rank = 0; job->call->op == CQ_SCALED_SUM && rank < group->size; rank++)

@@ -1,4 +1,5 @@
 /* All-reduce with residual and RMSNorm, on the GPU. */
+#include <fenv.h>
 #include <stdlib.h>
 
 #include "gpu/support.h"
@@ -22,8 +23,10 @@ static char *run_case(const struct gpu_rank *g, cliq_comm *comm, struct norm_cas
 
     if (way == IN_GRAPH)
         begin_capture(g);
+    fesetround(comm == g->comm ? FE_TONEAREST : FE_TOWARDZERO);
     OK(cliq_allreduce_rmsnorm(comm, in, out, residual, weight, drawn.rows, drawn.width, drawn.type,
                               drawn.epsilon, way <= IN_GRAPH ? cliq_on(g->stream) : CLIQ_NOW));
+    fesetround(FE_TONEAREST);
     if (way == IN_GRAPH) {
         cudaGraphExec_t graph = end_capture(g);
         CUDA(cudaGraphLaunch(graph, g->stream));
@@ -38,7 +41,8 @@ static char *run_case(const struct gpu_rank *g, cliq_comm *comm, struct norm_cas
     return result;
 }
 
-/* A communicator of one block cannot fuse the two steps, and must give the same bits. */
+/* A communicator of one block cannot fuse the two steps, and must give the same bits, in any rounding mode.
+ */
 static void normalize_random_rows(struct gpu_rank *g) {
     uint64_t shared = (uint64_t)g->size;
     cliq_comm *narrow;

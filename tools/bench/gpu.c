@@ -231,7 +231,7 @@ static void sweep(const struct rig *rig, const struct scenario *scenario) {
 }
 
 static void sweep_windows(struct rig rig) {
-    if (rig.bench.peer && !rig.bench.peer->settle)
+    if (rig.bench.peer && !(rig.bench.peer->settle && rig.bench.peer->attach))
         rig.bench.peer = NULL;
     rig.distance = distance_to_other(rig.win, rig.bench.comm);
     for (size_t i = 0; i < CQ_COUNT_OF(window_scenarios); i++)
