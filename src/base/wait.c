@@ -32,13 +32,17 @@ cliq_status cq_wait(cq_bell *bell, const struct cq_patience *patience, uint64_t 
 
     const uint64_t start = cq_now();
     uint64_t waited = 0;
+    uint64_t next_yield = patience->spin_until;
     /* The last poll follows the last look at the clock: a waiter that was itself stopped blames nobody. */
     while (waited < span) {
         if (waited >= patience->spin_until && patience->long_wait && !*patience->long_wait)
             atomic_store_explicit(patience->long_wait, start, memory_order_relaxed);
-        if (waited < patience->spin_until) {
+        if (waited < cq_min(next_yield, patience->yield_until) || waited < patience->spin_until) {
             cq_relax();
         } else if (waited < patience->yield_until) {
+            /* A yield delays the answer, so it spins in between, unless another thread has taken that time.
+             */
+            next_yield = waited + patience->spin_until / 4;
             sched_yield();
         } else {
             uint32_t armed = atomic_fetch_or(&bell->word, 1) | 1;
