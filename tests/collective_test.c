@@ -84,8 +84,9 @@ enum { LARGE_COUNT = 70001 };
 
 /* Receivers that find the root there read at once; the others wait for a while, and then meet it first. */
 static void scatter_with_one_late(struct rank *self) {
-    int32_t *in = allocate(((size_t)self->size + 1) * LARGE_COUNT * sizeof *in);
-    int32_t *out = in + (size_t)self->size * LARGE_COUNT;
+    /* With malloc's addresses, rank 1's output lies 12 bytes past its source, modulo a page. */
+    int32_t *in = allocate(2 * MIB);
+    int32_t *out = in + MIB / sizeof *in + LARGE_COUNT + 3;
     for (int32_t way = 0; way < self->size * self->size; way++) {
         const int root = way % self->size;
         if (self->rank == way / self->size)

@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/copy.h"
 #include "reduce/reduce.h"
 #include "support/reference.h"
 
@@ -132,6 +133,26 @@ TEST(known_results) {
                    cases[i].op)(&(struct cq_reduction){in, (void *[]){&from_library}, NULL, 3, 1}, 0, 1);
         reference_reduce(cases[i].type, cases[i].op, in, NULL, 3, &from_reference, 1);
         CHECK_THAT(from_library == cases[i].wanted && from_reference == cases[i].wanted, "case %zu", i);
+    }
+}
+
+/* Targets lie a little before or past their sources, modulo a page; and some overlap them. */
+TEST(copies_are_exact_at_the_distances_that_stall_memcpy) {
+    static char memory[32 * KIB], wanted[32 * KIB];
+    uint64_t state = 3;
+    for (int trial = 0; trial < 1500; trial++) {
+        const size_t bytes = random_size(&state, 6 * KIB);
+        const size_t from = 8 * KIB + 64 + random_below(&state, 64);
+        const size_t pages = random_below(&state, 5);
+        const size_t to = from + pages * 4 * KIB - 8 * KIB + random_below(&state, 48) - 8;
+        random_elements(random_next(&state), CLIQ_BYTE, memory + from, bytes);
+        memcpy(wanted, memory, sizeof memory);
+        memmove(wanted + to, wanted + from, bytes);
+        if (pages % 4 == 0 && trial % 2)
+            cq_copy_downward(memory + to, memory + from, bytes);
+        else
+            cq_move(memory + to, memory + from, bytes);
+        CHECK_THAT(memcmp(memory, wanted, sizeof memory) == 0, "%zu bytes from %zu to %zu", bytes, from, to);
     }
 }
 

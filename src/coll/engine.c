@@ -1,6 +1,6 @@
 #include "coll/engine.h"
 
-#include <string.h>
+#include "base/copy.h"
 
 /* One direction of a step. */
 struct flow {
@@ -49,7 +49,7 @@ static cliq_status check_length(const struct cq_engine *engine, const struct cq_
 static void use_piece(const struct cq_engine *engine, const struct cq_run *run, const struct cq_step *step,
                       char *place, size_t bytes) {
     if (step->use == CQ_STORE) {
-        memcpy(place, engine->piece, bytes);
+        cq_copy(place, engine->piece, bytes);
         return;
     }
     const char *own = step->use == CQ_WITH_INPUT ? run->in.base + (place - run->out.base) : place;

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/copy.h"
 #include "coll/host.h"
 
 /* One buffer, with a block for each of `ranks`. */
@@ -43,7 +44,7 @@ CQ_INLINE void deliver(const struct cq_host *host, struct piece to, const char *
     if (streams)
         host->set->stream(to.address, from, to.bytes);
     else
-        memcpy(to.address, from, to.bytes);
+        cq_copy(to.address, from, to.bytes);
 }
 
 CQ_INLINE void stage(const struct cq_host *host, const struct route *route, char *area, size_t at,
@@ -53,7 +54,7 @@ CQ_INLINE void stage(const struct cq_host *host, const struct route *route, char
         const int rank = cq_lowest_rank(left);
         const struct piece piece = piece_of(&route->send, rank, at, lane);
         if (piece.bytes)
-            memcpy(area + (route->has_lanes ? cq_lane(own, rank) * lane : 0), piece.address, piece.bytes);
+            cq_copy(area + (route->has_lanes ? cq_lane(own, rank) * lane : 0), piece.address, piece.bytes);
         if (!route->has_lanes)
             break;
     }

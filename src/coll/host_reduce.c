@@ -2,6 +2,7 @@
  * sum, and either the data itself or the rank's offer to go without copies. */
 #include <string.h>
 
+#include "base/copy.h"
 #include "coll/host.h"
 
 struct job {
@@ -103,7 +104,7 @@ static cliq_status by_packet(struct job *job) {
 CQ_INLINE cliq_status one_shot_chunk(struct job *job, size_t at, size_t bytes) {
     const struct cq_host *host = job->host;
     if (job->others_want_result)
-        memcpy(cq_own_tray(host), job->call->in + at, bytes);
+        cq_copy(cq_own_tray(host), job->call->in + at, bytes);
     CQ_TRY(meet_staged(job, (struct share){0, job->wants_result ? bytes : 0}));
     for (int rank = 0; rank < host->group->size; rank++)
         job->in[rank] = cq_peer_tray(host, rank);
@@ -130,9 +131,9 @@ static cliq_status two_shot_chunk(struct job *job, size_t at, size_t bytes) {
     const size_t after = own.at + own.bytes;
 
     if (own.at)
-        memcpy(cq_own_tray(host), in, own.at);
+        cq_copy(cq_own_tray(host), in, own.at);
     if (after < bytes)
-        memcpy(cq_own_tray(host) + after, in + after, bytes - after);
+        cq_copy(cq_own_tray(host) + after, in + after, bytes - after);
     CQ_TRY(meet_staged(job, own));
 
     for (int rank = 0; rank < size; rank++)
@@ -153,7 +154,7 @@ static cliq_status two_shot_chunk(struct job *job, size_t at, size_t bytes) {
         if (job->streams)
             host->set->stream(out, cq_peer_tray(host, rank) + theirs.at, theirs.bytes);
         else
-            memcpy(out, cq_peer_tray(host, rank) + theirs.at, theirs.bytes);
+            cq_copy(out, cq_peer_tray(host, rank) + theirs.at, theirs.bytes);
     }
     return CLIQ_OK;
 }
@@ -168,8 +169,8 @@ static cliq_status scattering_chunk(struct job *job, size_t at, size_t bytes) {
     char *area = in_packet ? (char *)cq_own_slot(group)->packet.bytes : cq_own_tray(host);
     for (int rank = 0; rank < group->size; rank++) {
         if (rank != group->rank)
-            memcpy(area + cq_lane(group->rank, rank) * lane, call->in + (size_t)rank * call->bytes + at,
-                   bytes);
+            cq_copy(area + cq_lane(group->rank, rank) * lane, call->in + (size_t)rank * call->bytes + at,
+                    bytes);
     }
     CQ_TRY(in_packet ? meet_first(job, NULL, 0) : meet_staged(job, (struct share){0, bytes}));
     for (int rank = 0; rank < group->size; rank++)

@@ -2,7 +2,8 @@
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
+
+#include "base/copy.h"
 
 /* ---- Set-up ---- */
 
@@ -69,7 +70,7 @@ static cliq_status copy_own_block(const struct cq_hosts *hosts, const struct cq_
                                       cq_phrase("%zu", from.bytes / cq_types[call->type].size),
                                       hosts->map.rank, to.bytes);
     if (to.bytes && in->base + from.at != out->base + to.at)
-        memcpy(out->base + to.at, in->base + from.at, to.bytes);
+        cq_copy(out->base + to.at, in->base + from.at, to.bytes);
     return CLIQ_OK;
 }
 

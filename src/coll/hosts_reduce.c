@@ -4,8 +4,8 @@
  *
  * Each step between hosts rounds to the type. So fp8, which would saturate, and an average of f16, whose sum
  * may overflow, travel as f32. */
-#include <string.h>
 
+#include "base/copy.h"
 #include "coll/hosts.h"
 
 /* Up to here fewer steps matter more than fewer bytes. */
@@ -46,7 +46,7 @@ static void give_out(const struct cq_call *call, const struct passage *passage, 
     if (passage->type != call->type)
         cq_narrow(call->type, (const float *)result, out, count);
     else if (count && result != out)
-        memcpy(out, result, count * passage->element);
+        cq_copy(out, result, count * passage->element);
 }
 
 static cliq_status between_hosts(const struct cq_hosts *hosts, const struct passage *passage, const char *in,

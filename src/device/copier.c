@@ -5,6 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/copy.h"
 #include "base/error.h"
 #include "base/shared.h"
 
@@ -75,7 +76,7 @@ void cq_copies_add(struct cq_copies *copies, char *to, bool to_device, const cha
     if (bytes == 0)
         return;
     if (!to_device && !from_device) {
-        memmove(to, from, bytes);
+        cq_move(to, from, bytes);
         return;
     }
     if ((to_device && from_device) || !is_pageable(copies->gpu, to_device ? from : to)) {
@@ -87,13 +88,12 @@ void cq_copies_add(struct cq_copies *copies, char *to, bool to_device, const cha
         some = cq_min(bytes - at, PINNED_BYTES - copies->used);
         copies->used += some;
         if (to_device)
-            queue(copies, to + at, memcpy(room, from + at, some), some);
-        else
-            queue(copies, room, from + at, some);
+            cq_copy(room, from + at, some);
+        queue(copies, to_device ? to + at : room, to_device ? room : from + at, some);
         if (from_device || copies->used == PINNED_BYTES)
             drain(copies);
         if (from_device && copies->status == CLIQ_OK)
-            memcpy(to + at, room, some);
+            cq_copy(to + at, room, some);
     }
 }
 

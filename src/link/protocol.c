@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/copy.h"
 #include "base/shared.h"
 #include "boot/fault.h"
 
@@ -177,7 +178,7 @@ CQ_INLINE void fill(const struct cq_messages *messages, struct cq_transfer *rece
     if (length && receive->envelope.bytes >= messages->stream_from)
         messages->stream(receive->data + receive->moved, data, length);
     else if (length)
-        memcpy(receive->data + receive->moved, data, length);
+        cq_copy(receive->data + receive->moved, data, length);
     receive->moved += length;
 }
 
@@ -234,7 +235,7 @@ CQ_INLINE void read_data(struct cq_messages *messages, struct cq_channel *channe
     if (channel->filling) {
         fill(messages, channel->filling, data, length);
     } else if (channel->storing) {
-        memcpy(channel->storing->data + channel->storing->arrived, data, length);
+        cq_copy(channel->storing->data + channel->storing->arrived, data, length);
         channel->storing->arrived += length;
     }
     if ((channel->still_to_come -= length) > 0)

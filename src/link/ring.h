@@ -9,9 +9,9 @@
 
 #include <stdalign.h>
 #include <stdatomic.h>
-#include <string.h>
 
 #include "base/common.h"
+#include "base/copy.h"
 
 #define CQ_CELL_BYTES 40
 
@@ -79,8 +79,8 @@ CQ_INLINE bool cq_ring_write(struct cq_ring *ring, struct cq_label label, uint64
     const uint64_t position = cq_ring_position(ring);
     struct cq_cell *cell = &ring->cells[position & (ring->cell_count - 1)];
     if (*length)
-        memcpy(*length > CQ_CELL_BYTES ? ring->data + cq_ring_data_offset(ring) : (char *)cell->data, data,
-               *length);
+        cq_copy(*length > CQ_CELL_BYTES ? ring->data + cq_ring_data_offset(ring) : (char *)cell->data, data,
+                *length);
     label.length = *length & 0xffffff;
     cell->label = label;
     cell->bytes = bytes;

@@ -5,6 +5,7 @@
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
+#include "base/copy.h"
 #include "link/wire_parts.h"
 
 enum { FRAMES_AT_ONCE = 32 };
@@ -36,7 +37,7 @@ void cq_wire_take_bytes(struct cq_wire *wire, struct cq_peer *peer, const char *
         } else {
             taken = cq_min(count, peer->still_to_come);
             if (peer->room)
-                memcpy(peer->target, bytes, cq_min(taken, peer->room));
+                cq_copy(peer->target, bytes, cq_min(taken, peer->room));
             advance_frame(wire, peer, taken);
         }
         bytes += taken;
@@ -160,7 +161,7 @@ static struct cq_outgoing *make_outgoing(struct cq_wire *wire, struct cq_frame f
     }
     *outgoing = (struct cq_outgoing){.frame = frame, .data = keeps_data ? outgoing->kept : data};
     if (kept && data)
-        memcpy(outgoing->kept, data, kept);
+        cq_copy(outgoing->kept, data, kept);
     return outgoing;
 }
 

@@ -2,8 +2,8 @@
  * it. */
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 
+#include "base/copy.h"
 #include "link/wire_parts.h"
 
 void cq_wire_finish(struct cq_wire *wire, struct cq_transfer *transfer, cliq_status status) {
@@ -94,7 +94,7 @@ static void deliver(struct cq_wire *wire, cliq_message *message, struct cq_trans
         accept_offer(wire, peer, receive, message->id);
     } else {
         if (bytes)
-            memcpy(receive->data, message->data, bytes);
+            cq_copy(receive->data, message->data, bytes);
         finish_receive(wire, receive);
         give_credit(wire, peer, message->envelope.bytes);
     }

@@ -4,9 +4,9 @@
  * Invariant: bytes are written before `written` passes them, and read before `read` does. No thread sleeps
  * through a change of either: it sets its flag and then looks again, and whoever changes one then tests the
  * flag. All of that is sequentially consistent. */
-#include <string.h>
 #include <sys/socket.h>
 
+#include "base/copy.h"
 #include "boot/meet.h"
 #include "link/wire_parts.h"
 
@@ -86,8 +86,8 @@ size_t cq_wire_write_pipe(struct cq_peer *peer, const struct iovec *parts, size_
              (bytes = piece_at(peer, written, cq_min(part->iov_len - at, end - written))); at += bytes) {
             if (at)
                 atomic_store_explicit(&pipe->written, written, memory_order_release);
-            memcpy(pipe->data + (written & (peer->pipes.capacity - 1)), (const char *)part->iov_base + at,
-                   bytes);
+            cq_copy(pipe->data + (written & (peer->pipes.capacity - 1)), (const char *)part->iov_base + at,
+                    bytes);
             written += bytes;
         }
     }

@@ -2,9 +2,9 @@
 
 #include <errno.h>
 #include <sched.h>
-#include <string.h>
 #include <sys/uio.h>
 
+#include "base/copy.h"
 #include "boot/meet.h"
 #include "device/copier.h"
 #include "device/reaper.h"
@@ -189,7 +189,7 @@ static cliq_status copy(const struct cq_parts *parts, int rank, const struct cq_
         return copy_by_gpu(parts->gpu, part, pieces, count, writes);
     for (const struct cq_piece *piece = pieces; piece < pieces + count; piece++) {
         if (piece->bytes)
-            memmove(writes ? part->address + piece->offset : piece->data,
+            cq_move(writes ? part->address + piece->offset : piece->data,
                     writes ? piece->data : part->address + piece->offset, piece->bytes);
     }
     return CLIQ_OK;

@@ -5,6 +5,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include "base/copy.h"
 #include "boot/meet.h"
 
 struct card {
@@ -35,14 +36,33 @@ cliq_status cq_remote_probe(struct cq_remote *remote, struct cq_group *group) {
     return cq_all_say(group, works, &remote->is_usable);
 }
 
-bool cq_remote_read(const struct cq_remote *remote, int rank, void *to, const char *from, size_t bytes) {
+static bool read_whole(pid_t pid, void *to, const char *from, size_t bytes) {
     for (size_t done = 0; done < bytes;) {
         const struct iovec local = {(char *)to + done, bytes - done};
         const struct iovec theirs = {(char *)from + done, bytes - done};
-        const ssize_t got = process_vm_readv(remote->pid[rank], &local, 1, &theirs, 1, 0);
+        const ssize_t got = process_vm_readv(pid, &local, 1, &theirs, 1, 0);
         if (got <= 0)
             return false;
         done += (size_t)got;
     }
     return true;
+}
+
+/* Through a buffer that lies half a page from both ends, modulo a page. */
+static __attribute__((noinline)) bool read_by_detour(pid_t pid, char *to, const char *from, size_t bytes) {
+    enum { PAGE = 4096, PIECE = 4 * PAGE };
+    char room[PIECE + PAGE];
+    char *piece = room + ((uintptr_t)from + PAGE / 2 - (uintptr_t)room) % PAGE;
+    for (size_t at = 0; at < bytes; at += PIECE) {
+        const size_t some = cq_min(bytes - at, PIECE);
+        if (!read_whole(pid, piece, from + at, some))
+            return false;
+        memcpy(to + at, piece, some);
+    }
+    return true;
+}
+
+bool cq_remote_read(const struct cq_remote *remote, int rank, void *to, const char *from, size_t bytes) {
+    return cq_copy_would_stall(to, from) ? read_by_detour(remote->pid[rank], to, from, bytes)
+                                         : read_whole(remote->pid[rank], to, from, bytes);
 }

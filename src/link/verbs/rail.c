@@ -4,7 +4,8 @@
 #include "link/verbs/rail.h"
 
 #include <endian.h>
-#include <string.h>
+
+#include "base/copy.h"
 
 #define RECEIVE_MARK (UINT64_C(1) << 63)
 
@@ -74,7 +75,7 @@ size_t cq_rail_stage(struct cq_rail *rail, const struct cq_work *work) {
         return 0;
     struct cq_work_record record = {.owner = work->owner, .kept = local, .bytes = bytes};
     if (!work->local_key && work->kind == CQ_RDMA_WRITE)
-        memcpy(local, work->data, bytes);
+        cq_copy(local, work->data, bytes);
     else if (!work->local_key)
         record.result = work->data;
     const struct ibv_sge piece = {(uintptr_t)local, (uint32_t)bytes,
@@ -100,7 +101,7 @@ size_t cq_rail_stage_bytes(struct cq_rail *rail, const struct iovec *parts, size
             for (; offset == parts->iov_len; offset = 0)
                 parts++;
             some = cq_min(bytes - filled, parts->iov_len - offset);
-            memcpy(kept + filled, (const char *)parts->iov_base + offset, some);
+            cq_copy(kept + filled, (const char *)parts->iov_base + offset, some);
         }
         add_request(rail, IBV_WR_SEND, (struct ibv_sge){(uintptr_t)kept, (uint32_t)bytes, rail->region->lkey},
                     (struct cq_work_record){0})
@@ -179,7 +180,7 @@ static void retire(struct cq_rail *rail, uint64_t last, const struct cq_rail_lis
     while (rail->completed <= last) {
         const struct cq_work_record record = *record_of(rail, rail->completed++);
         if (record.result)
-            memcpy(record.result, record.kept, record.bytes);
+            cq_copy(record.result, record.kept, record.bytes);
         rail->ring_freed = record.ring_end;
         if (record.owner)
             listener->complete(context, record.owner);
