@@ -161,9 +161,19 @@ def ddp(options: argparse.Namespace, groups: Groups) -> Iterator[Case]:
 
 def gpt2(options: argparse.Namespace, groups: Groups) -> Iterator[Case]:
     sys.path.append(str(Path(__file__).resolve().parents[1] / "examples" / "python"))
-    from gpt2 import MODEL, Model, find_model
+    model = None
+    try:
+        from gpt2 import MODEL, Model, find_model
 
-    model = Model(find_model(options.model or MODEL), torch.device(options.device), groups["cliq"])
+        model = Model(find_model(options.model or MODEL), torch.device(options.device), groups["cliq"])
+    except (ImportError, OSError) as error:  # a cluster's nodes often cannot reach the hub
+        if options.model:
+            raise
+        print(f"Leaving out GPT-2: {str(error).splitlines()[0]}; name a copy with --model", file=sys.stderr)
+    all_have_it = torch.tensor([int(model is not None)], device=options.device)
+    dist.all_reduce(all_have_it, dist.ReduceOp.MIN)
+    if model is None or not all_have_it.item():
+        return
     wanted = model.generate([1], options.tokens)
 
     def generate(group: dist.ProcessGroup) -> float:

@@ -102,7 +102,7 @@ def take(step: Step, limit: float) -> Outcome:
     elif step.proof not in output:
         verdict, note = FAILED, f'its output lacks "{step.proof}"'
     else:
-        left_out = ", ".join(re.findall(r"(?m)^Leaving out (.*?):", output))
+        left_out = ", ".join(dict.fromkeys(re.findall(r"(?m)^Leaving out (.*?):", output)))
         verdict, note = PASSED, reasons or (left_out and f"without {left_out}")
     lines = [line for line in output.splitlines() if re.match(step.kept_lines, line)]
     if not step.is_shown:

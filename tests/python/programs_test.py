@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ranks import DEVICE
-from support.commands import SOURCE, Case
+from support.commands import SOURCE, Case, run
 
 EXAMPLES = SOURCE / "examples" / "python"
 # What the transformers library generates greedily from the example's prompt.
@@ -97,6 +97,14 @@ class Programs(Case):
         self.assertLess(served[-1], served[0] / 2)
         for theirs, ours in zip(trained, served, strict=True):
             self.assertAlmostEqual(theirs, ours, delta=3e-6)  # kernels may differ with the weights' alignment
+
+    def test_the_benchmark_goes_on_where_the_model_cannot_be_had(self):
+        offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(self.folder), "HF_HUB_CACHE": str(self.folder)}
+        bench = sys.executable, SOURCE / "bench" / "pytorch.py", "--device", DEVICE, "--rounds", 1
+        result = run(*bench, "--parts", "gpt2", "binding", env=offline)
+        self.assertEqual(result.returncode, 0, result.stderr)
+        self.assertIn("Leaving out GPT-2", result.stderr)
+        self.assertIn("binding", result.stdout)
 
     def test_the_benchmark(self):
         options = (
