@@ -139,6 +139,7 @@ TEST(known_results) {
 /* Targets lie a little before or past their sources, modulo a page; and some overlap them. */
 TEST(copies_are_exact_at_the_distances_that_stall_memcpy) {
     static char memory[32 * KIB], wanted[32 * KIB];
+    const struct cq_instruction_set *sets[CQ_SIMD_NEON + 1];
     uint64_t state = 3;
     for (int trial = 0; trial < 1500; trial++) {
         const size_t bytes = random_size(&state, 6 * KIB);
@@ -148,7 +149,7 @@ TEST(copies_are_exact_at_the_distances_that_stall_memcpy) {
         random_elements(random_next(&state), CLIQ_BYTE, memory + from, bytes);
         memcpy(wanted, memory, sizeof memory);
         memmove(wanted + to, wanted + from, bytes);
-        if (pages % 4 == 0 && trial % 2)
+        if (pages % 4 == 0 && trial % 2 && usable_sets(sets) > 1)
             cq_copy_downward(memory + to, memory + from, bytes);
         else
             cq_move(memory + to, memory + from, bytes);

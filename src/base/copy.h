@@ -5,6 +5,7 @@
 
 #include "base/common.h"
 
+/* On x86-64 it needs AVX. */
 void cq_copy_downward(char *to, const char *from, size_t bytes);
 
 /* For middling sizes memcpy and the kernel use `rep movsb`. On AMD's processors that is some twenty times
@@ -13,7 +14,7 @@ void cq_copy_downward(char *to, const char *from, size_t bytes);
 CQ_INLINE bool cq_copy_would_stall(const void *to, const void *from) {
 #if defined(__x86_64__)
     const size_t lead = ((uintptr_t)to - (uintptr_t)from) % (4 * CQ_KIB);
-    return lead > 0 && lead < 32 && __builtin_cpu_is("amd");
+    return lead > 0 && lead < 32 && __builtin_cpu_is("amd") && __builtin_cpu_supports("avx");
 #else
     (void)to, (void)from;
     return false;
