@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/copy.h"
+#include "base/handover.h"
 #include "reduce/reduce.h"
 #include "support/reference.h"
 
@@ -155,6 +155,19 @@ TEST(copies_are_exact_at_the_distances_that_stall_memcpy) {
             cq_move(memory + to, memory + from, bytes);
         CHECK_THAT(memcmp(memory, wanted, sizeof memory) == 0, "%zu bytes from %zu to %zu", bytes, from, to);
     }
+}
+
+TEST(a_writer_follows_the_quicker_way_but_not_one_slow_piece) {
+    struct cq_handover handover = {0};
+    cq_handover_learn(&handover, false, 100);
+    CHECK(!handover.streams);
+    cq_handover_learn(&handover, true, 150);
+    cq_handover_learn(&handover, false, 1000000);
+    CHECK(!handover.streams);
+    cq_handover_learn(&handover, false, 500);
+    CHECK(handover.streams);
+    cq_handover_learn(&handover, false, 100);
+    CHECK(!handover.streams);
 }
 
 TEST(streaming_copies_are_exact) {

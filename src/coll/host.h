@@ -1,6 +1,7 @@
 /* Collectives on host memory, between the ranks of one host. */
 #pragma once
 
+#include "base/handover.h"
 #include "boot/meet.h"
 #include "coll/call.h"
 #include "memory/remote.h"
@@ -15,6 +16,7 @@ struct cq_host {
     uint64_t trays_passed; /* meetings that have used trays */
     size_t tray_bytes;     /* what a rank can stage for one meeting */
     bool is_crowded;
+    struct cq_handover handover;
     struct cq_remote remote;
     size_t single_copy_from; /* from here, blocks may be read where they lie; or SIZE_MAX */
     size_t one_shot_most;    /* up to here every rank reduces all of the message */
@@ -54,6 +56,14 @@ CQ_INLINE char *cq_own_tray(const struct cq_host *host) {
 
 CQ_INLINE const char *cq_peer_tray(const struct cq_host *host, int rank) {
     return cq_tray(host, rank, host->trays_passed);
+}
+
+/* Two ranks that both stage write to lines that they have just read. One that only sends has no such luck. */
+CQ_INLINE void cq_stage(struct cq_host *host, bool is_one_way, void *tray, const void *data, size_t bytes) {
+    if (is_one_way && host->group->size == 2)
+        cq_hand_over(&host->handover, host->set->stream, tray, data, bytes);
+    else
+        cq_copy(tray, data, bytes);
 }
 
 /* A tray that holds something for each other rank has a lane for each. */

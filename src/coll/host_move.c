@@ -47,14 +47,14 @@ CQ_INLINE void deliver(const struct cq_host *host, struct piece to, const char *
         cq_copy(to.address, from, to.bytes);
 }
 
-CQ_INLINE void stage(const struct cq_host *host, const struct route *route, char *area, size_t at,
-                     size_t lane) {
+CQ_INLINE void stage(struct cq_host *host, const struct route *route, char *area, size_t at, size_t lane) {
     const int own = host->group->rank;
     for (cq_ranks left = route->send.ranks & ~cq_rank_bit(own); left; left &= left - 1) {
         const int rank = cq_lowest_rank(left);
         const struct piece piece = piece_of(&route->send, rank, at, lane);
         if (piece.bytes)
-            cq_copy(area + (route->has_lanes ? cq_lane(own, rank) * lane : 0), piece.address, piece.bytes);
+            cq_stage(host, route->is_one_way, area + (route->has_lanes ? cq_lane(own, rank) * lane : 0),
+                     piece.address, piece.bytes);
         if (!route->has_lanes)
             break;
     }

@@ -102,9 +102,9 @@ static cliq_status by_packet(struct job *job) {
 
 /* Every rank stages all of a chunk, and reduces all of it: one meeting. */
 CQ_INLINE cliq_status one_shot_chunk(struct job *job, size_t at, size_t bytes) {
-    const struct cq_host *host = job->host;
+    struct cq_host *host = job->host;
     if (job->others_want_result)
-        cq_copy(cq_own_tray(host), job->call->in + at, bytes);
+        cq_stage(host, !job->wants_result, cq_own_tray(host), job->call->in + at, bytes);
     CQ_TRY(meet_staged(job, (struct share){0, job->wants_result ? bytes : 0}));
     for (int rank = 0; rank < host->group->size; rank++)
         job->in[rank] = cq_peer_tray(host, rank);

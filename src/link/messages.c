@@ -20,6 +20,7 @@ static struct cq_ring ring_at(const struct cq_messages *messages, int from, int 
     char *start = messages->memory + (size_t)(to * messages->group->size + from) * messages->ring_bytes;
     return (struct cq_ring){.data = start,
                             .data_bytes = data_bytes,
+                            .stream = messages->stream,
                             .cells = (struct cq_cell *)(start + data_bytes),
                             .cell_count = data_bytes / 4 / sizeof(struct cq_cell),
                             .read = (struct cq_ring_progress *)(start + data_bytes + data_bytes / 4)};

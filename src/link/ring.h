@@ -11,7 +11,7 @@
 #include <stdatomic.h>
 
 #include "base/common.h"
-#include "base/copy.h"
+#include "base/handover.h"
 
 #define CQ_CELL_BYTES 40
 
@@ -45,6 +45,8 @@ struct cq_ring {
     _Atomic uint64_t cells_done; /* by this end; atomic so that a thread can look for news without the lock */
     uint64_t data_done;
     uint64_t cells_read, data_read; /* the writer's last look at `read` */
+    struct cq_handover handover;
+    cq_stream_fn *stream;
 };
 
 CQ_INLINE uint64_t cq_ring_position(const struct cq_ring *ring) {
@@ -78,9 +80,10 @@ CQ_INLINE bool cq_ring_write(struct cq_ring *ring, struct cq_label label, uint64
     }
     const uint64_t position = cq_ring_position(ring);
     struct cq_cell *cell = &ring->cells[position & (ring->cell_count - 1)];
-    if (*length)
-        cq_copy(*length > CQ_CELL_BYTES ? ring->data + cq_ring_data_offset(ring) : (char *)cell->data, data,
-                *length);
+    if (*length > CQ_CELL_BYTES)
+        cq_hand_over(&ring->handover, ring->stream, ring->data + cq_ring_data_offset(ring), data, *length);
+    else if (*length)
+        cq_copy(cell->data, data, *length);
     label.length = *length & 0xffffff;
     cell->label = label;
     cell->bytes = bytes;
