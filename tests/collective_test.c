@@ -86,7 +86,7 @@ enum { LARGE_COUNT = 70001 };
 static void scatter_with_one_late(struct rank *self) {
     /* With malloc's addresses, rank 1's output lies 12 bytes past its source, modulo a page. */
     int32_t *in = allocate(2 * MIB);
-    int32_t *out = in + MIB / sizeof *in + LARGE_COUNT + 3;
+    int32_t *out = in + MIB / 4 + LARGE_COUNT + 3;
     for (int32_t way = 0; way < self->size * self->size; way++) {
         const int root = way % self->size;
         if (self->rank == way / self->size)

@@ -3,7 +3,7 @@
 #include "base/clock.h"
 
 /* A trial first draws the target back into the cache, with pieces that it does not time. */
-enum { CACHED_TRIAL = 2, STREAMED_TRIAL, PIECES_BETWEEN_TRIALS = 64 };
+enum { CACHED_TRIAL = 2, STREAMED_TRIAL = CACHED_TRIAL + 1, PIECES_BETWEEN_TRIALS = 64 };
 
 void cq_handover_learn(struct cq_handover *handover, bool has_streamed, uint64_t cost) {
     uint64_t *known = &handover->cost[has_streamed];
