@@ -11,3 +11,6 @@ int cq_cpu_quota(void);
 /* The memory that can be had before the kernel starts to kill; SIZE_MAX if unknown. */
 size_t cq_memory_available(void);
 cliq_status cq_random_bytes(void *bytes, size_t count);
+
+/* Whether lines take so long from the last-level cache that the processor's own prefetching falls behind. */
+bool cq_shared_cache_is_far(void);

@@ -24,6 +24,7 @@ static void choose_limits(struct cq_host *host) {
                                            : cache[0] / 8 / size;
     host->zero_copy_from = cache[0] / 3;
     host->stream_from = cq_max(cq_min(cache[2] / size, MOST_SHARED_CACHE), cache[1]);
+    host->prefetch_from = cq_shared_cache_is_far() ? cache[1] / 4 : SIZE_MAX;
 }
 
 cliq_status cq_host_create(struct cq_host *host, struct cq_mailbox *mailbox, cliq_status own) {

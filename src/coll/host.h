@@ -21,6 +21,7 @@ struct cq_host {
     size_t single_copy_from; /* from here, blocks may be read where they lie; or SIZE_MAX */
     size_t one_shot_most;    /* up to here every rank reduces all of the message */
     size_t zero_copy_from;   /* from here, buffers in windows are used where they lie */
+    size_t prefetch_from;    /* from here to the next, reductions ask for their lines ahead; or SIZE_MAX */
     size_t stream_from;      /* from here, results bypass the cache */
 };
 

@@ -29,8 +29,10 @@ CQ_INLINE void prepare_reduction(struct job *job) {
         call->bytes >= host->stream_from && call->in != call->out; /* in place, its lines are cached */
     job->reduction = (struct cq_reduction){job->in, job->out, job->scale, .ins = host->group->size};
     /* Conversions fill the processor's window with work, which leaves it too few loads in flight. */
-    job->reduction.prefetch = call->type >= CLIQ_F8E4M3 && call->type <= CLIQ_BF16 &&
-                              call->bytes > (host->group->size == 2 ? 2 * CQ_KIB : CQ_LINE);
+    const bool converts = call->type >= CLIQ_F8E4M3 && call->type <= CLIQ_BF16;
+    job->reduction.prefetch = converts
+                                  ? call->bytes > (host->group->size == 2 ? 2 * CQ_KIB : CQ_LINE)
+                                  : call->bytes >= host->prefetch_from && call->bytes < host->stream_from;
     job->callers_mode = cq_ieee_begin();
 }
 
