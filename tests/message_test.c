@@ -126,6 +126,11 @@ TEST(random_traffic_between_threads) {
     RUN(2, exchange_at_random, .threads = true, .data = &(struct traffic){300, 400 * KIB});
 }
 
+TEST(random_traffic_on_one_processor) {
+    keep_to_one_processor();
+    RUN(3, exchange_at_random, .data = &(struct traffic){unless_emulated(60, 10), 3 * MIB});
+}
+
 /* ---- Several threads of a rank at once ---- */
 
 enum { LETTERS_EACH = 400, MOST_BYTES = 200 * 1024 };
@@ -194,6 +199,8 @@ static void use_many_threads(struct rank *self) {
 }
 
 TEST(threads_send_and_receive_on_one_communicator_at_once) {
+    RUN(2, use_many_threads, .threads = true);
+    keep_to_one_processor();
     RUN(2, use_many_threads, .threads = true);
 }
 

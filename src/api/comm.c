@@ -141,7 +141,7 @@ static cliq_status set_up_links(cliq_comm *comm) {
     cliq_status own = cq_mailbox_open(&comm->mailbox, group);
     if (!spread) {
         CQ_TRY(cq_host_create(&comm->host, &comm->mailbox, own));
-        return cq_messages_create(&comm->messages, &comm->mailbox, comm->host.set->stream,
+        return cq_messages_create(&comm->messages, &comm->mailbox, &comm->host.remote, comm->host.set->stream,
                                   comm->host.stream_from);
     }
     if ((own = cq_wire_make_pipes(&spread->pipes, &comm->mailbox, own)) == CLIQ_OK)

@@ -12,6 +12,12 @@ struct cq_list {
     struct cq_node *first, *last;
 };
 
+/* Where the body of an offer lies in the sender's memory, if the receiver may read it there. */
+struct cq_loan {
+    const char *data;
+    int64_t processor; /* on which the sender ran */
+};
+
 /* A send or a receive. The caller fills the first group of fields, and zeroes the rest. */
 struct cq_transfer {
     struct cq_node node;
@@ -26,6 +32,7 @@ struct cq_transfer {
     cliq_status status; /* CLIQ_PENDING until it is done */
     cliq_envelope envelope;
     size_t moved;
+    const char *borrowed; /* the sender's buffer, while a receive reads from that */
     uint32_t id;
     uint8_t next_kind; /* of cell that it will write */
     bool is_awaited;
@@ -37,6 +44,7 @@ struct cliq_message {
     cliq_envelope envelope;
     bool is_offer;
     uint32_t id;
+    struct cq_loan loan;
     size_t arrived;
     struct cq_signature call; /* of which it is a piece, if it is not the program's own */
     char data[];

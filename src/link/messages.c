@@ -44,8 +44,8 @@ static cliq_status open_channels(struct cq_messages *messages, size_t data_bytes
     return CLIQ_OK;
 }
 
-cliq_status cq_messages_create(struct cq_messages *messages, struct cq_mailbox *mailbox, cq_copy_fn *stream,
-                               size_t stream_from) {
+cliq_status cq_messages_create(struct cq_messages *messages, struct cq_mailbox *mailbox,
+                               const struct cq_remote *remote, cq_copy_fn *stream, size_t stream_from) {
     struct cq_group *group = mailbox->group;
     const size_t size = (size_t)group->size;
     size_t data_bytes = 256 * CQ_KIB;
@@ -61,6 +61,8 @@ cliq_status cq_messages_create(struct cq_messages *messages, struct cq_mailbox *
         .eager_most = data_bytes / 2,
         .stream = stream,
         .stream_from = stream_from,
+        .remote = remote,
+        .lends = remote->is_usable && cq_is_crowded(group, group->rank),
     };
     cliq_status own = CLIQ_OK;
     CQ_TRY(cq_share_memory(mailbox, "cliq-messages", memory_bytes(messages), &own, &messages->fd));

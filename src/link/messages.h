@@ -5,6 +5,11 @@
  * is only offered, and its body follows once a receive has accepted it. So memory stays bounded, and no
  * message is stuck behind one that nobody wants.
  *
+ * Ranks that take turns on a processor would switch at every lap of the ring, so there an offer also lends
+ * the sender's buffer. Invariant: a sender takes it back only when told that all is read, or after it has
+ * raised or seen a fault, or has gone. So what was read counts if, after a fence, there is no fault and the
+ * sender is there.
+ *
  * One lock guards a rank's side. Whichever thread waits moves all of the rank's messages; when none does, a
  * courier thread moves those of background transfers. */
 #pragma once
@@ -12,6 +17,7 @@
 #include "boot/mailbox.h"
 #include "link/matching.h"
 #include "link/ring.h"
+#include "memory/remote.h"
 #include "reduce/kernel.h"
 
 struct cq_channel {
@@ -46,6 +52,8 @@ struct cq_messages {
     int fd;
     size_t ring_bytes, credit, eager_most, stream_from;
     cq_copy_fn *stream;
+    const struct cq_remote *remote;
+    bool lends;
 
     int waiters;
     size_t in_background;
@@ -56,8 +64,8 @@ struct cq_messages {
 
 /* A step of set-up; returns a shared verdict. Receives from `stream_from` bytes on are stored with `stream`.
  */
-cliq_status cq_messages_create(struct cq_messages *messages, struct cq_mailbox *mailbox, cq_copy_fn *stream,
-                               size_t stream_from);
+cliq_status cq_messages_create(struct cq_messages *messages, struct cq_mailbox *mailbox,
+                               const struct cq_remote *remote, cq_copy_fn *stream, size_t stream_from);
 /* After the rank has left its group: cancels all transfers, and refuses new ones. */
 void cq_messages_close(struct cq_messages *messages);
 void cq_messages_destroy(struct cq_messages *messages);

@@ -13,7 +13,11 @@ enum kind {
     ACCEPT, /* asks for an offer's body, or as much of it as fits */
     BODY,   /* starts that */
     MORE,   /* continues a WHOLE or a BODY */
+    READ,   /* instead of ACCEPT: how much of a lent body is still to be read */
 };
+
+/* Of a lent body, read in one go under the lock. */
+#define BORROWED_PIECE CQ_MIB
 
 /* ---- Ending ---- */
 
@@ -95,6 +99,19 @@ CQ_INLINE bool take_credit(const struct cq_messages *messages, struct cq_channel
     return true;
 }
 
+static size_t write_offer(const struct cq_messages *messages, struct cq_channel *channel) {
+    const struct cq_transfer *send = (struct cq_transfer *)channel->to_write.first;
+    struct cq_loan loan = {0};
+    /* The kernel's copy cannot bypass the cache. */
+    if (messages->lends && send->bytes > messages->eager_most && send->bytes < messages->stream_from)
+        loan = (struct cq_loan){send->data, sched_getcpu()};
+    if (!cq_ring_write(&channel->out, (struct cq_label){.kind = OFFER, .tag = send->tag, .id = send->id},
+                       send->bytes, (const char *)&loan, &(size_t){sizeof loan}))
+        return 0;
+    cq_append(&channel->offered, cq_take_first(&channel->to_write));
+    return CQ_LINE;
+}
+
 /* Writes the next cell of the first send; returns the room that this took, or 0. */
 CQ_INLINE size_t write_send(struct cq_messages *messages, struct cq_channel *channel) {
     struct cq_transfer *send = (struct cq_transfer *)channel->to_write.first;
@@ -102,17 +119,17 @@ CQ_INLINE size_t write_send(struct cq_messages *messages, struct cq_channel *cha
         send->next_kind = take_credit(messages, channel, send->bytes) ? WHOLE : OFFER;
         send->id = channel->next_id++;
     }
+    if (send->next_kind == OFFER)
+        return write_offer(messages, channel);
     /* Pieces let the receiver copy out while the sender copies in. */
     const size_t piece = cq_min(cq_max(send->bytes / 4, 4 * CQ_KIB), channel->out.data_bytes / 8);
-    size_t length = send->next_kind == OFFER ? 0 : cq_min(send->bytes - send->moved, piece);
+    size_t length = cq_min(send->bytes - send->moved, piece);
     const struct cq_label label = {.kind = send->next_kind, .tag = send->tag, .id = send->id};
     if (!cq_ring_write(&channel->out, label, send->bytes, length ? send->data + send->moved : NULL, &length))
         return 0;
 
     send->moved += length;
-    if (send->next_kind == OFFER)
-        cq_append(&channel->offered, cq_take_first(&channel->to_write));
-    else if (send->moved == send->bytes)
+    if (send->moved == send->bytes)
         finish(messages, cq_take_first(&channel->to_write), CLIQ_OK);
     else
         send->next_kind = MORE;
@@ -128,13 +145,39 @@ static size_t write_accept(struct cq_channel *channel) {
     return CQ_LINE;
 }
 
+/* Tells the sender of each piece, so that its deadline does not count the reading. */
+static size_t borrow(struct cq_messages *messages, int rank) {
+    struct cq_channel *channel = &messages->channels[rank];
+    struct cq_transfer *receive = (struct cq_transfer *)channel->to_accept.first;
+    const size_t wanted = cq_min(receive->bytes, receive->envelope.bytes);
+    const size_t length = cq_min(wanted - receive->moved, BORROWED_PIECE);
+    if (length && !cq_remote_read(messages->remote, rank, receive->data + receive->moved,
+                                  receive->borrowed + receive->moved, length)) {
+        receive->borrowed = NULL;
+        receive->moved = 0;
+        return write_accept(channel);
+    }
+    receive->moved += length;
+    atomic_thread_fence(memory_order_seq_cst);
+    if (cq_fault(messages->group) || cq_is_gone(messages->group, rank) ||
+        !cq_ring_write(&channel->out, (struct cq_label){.kind = READ, .id = receive->id},
+                       wanted - receive->moved, NULL, &(size_t){0}))
+        return 0;
+    if (receive->moved == wanted)
+        finish_receive(messages, cq_take_first(&channel->to_accept));
+    return length + CQ_LINE;
+}
+
 CQ_INLINE bool write_channel(struct cq_messages *messages, int rank) {
     struct cq_channel *channel = &messages->channels[rank];
     if (CQ_UNLIKELY(!(messages->connected & cq_rank_bit(rank))) && !connect_ring(messages, rank))
         return false;
     size_t written = 0;
     while (written < channel->out.data_bytes && (channel->to_accept.first || channel->to_write.first)) {
-        const size_t room = channel->to_accept.first ? write_accept(channel) : write_send(messages, channel);
+        const struct cq_transfer *receive = (struct cq_transfer *)channel->to_accept.first;
+        const size_t room = !receive            ? write_send(messages, channel)
+                            : receive->borrowed ? borrow(messages, rank)
+                                                : write_accept(channel);
         if (room == 0)
             break;
         written += room;
@@ -155,18 +198,23 @@ void cq_protocol_send(struct cq_messages *messages, struct cq_transfer *transfer
 
 /* ---- Matching ---- */
 
-/* Pairs a receive with a message, or with an offer whose number is `*offer_id`. */
-CQ_INLINE void pair(struct cq_messages *messages, struct cq_transfer *receive, const cliq_envelope *envelope,
-                    const uint32_t *offer_id) {
-    struct cq_channel *channel = &messages->channels[envelope->source];
+static void take_offer(struct cq_messages *messages, struct cq_transfer *receive,
+                       const cliq_envelope *envelope, uint32_t id, struct cq_loan loan) {
     receive->envelope = *envelope;
-    if (offer_id) {
-        receive->id = *offer_id;
-        cq_append(&channel->to_accept, receive);
+    receive->id = id;
+    /* On two processors the ring's two copies run side by side, and beat the kernel's one. */
+    receive->borrowed = loan.data && loan.processor == sched_getcpu() ? loan.data : NULL;
+    cq_append(&messages->channels[envelope->source].to_accept, receive);
+    if (receive->borrowed) /* left to whoever waits, so that a call in the background returns at once */
+        messages->writing |= cq_rank_bit(envelope->source);
+    else
         write_channel(messages, envelope->source);
-        return;
-    }
-    _Atomic uint64_t *credit = &channel->in.read->credit;
+}
+
+CQ_INLINE void take_whole(struct cq_messages *messages, struct cq_transfer *receive,
+                          const cliq_envelope *envelope) {
+    receive->envelope = *envelope;
+    _Atomic uint64_t *credit = &messages->channels[envelope->source].in.read->credit;
     atomic_store_explicit(
         credit, atomic_load_explicit(credit, memory_order_relaxed) + envelope->bytes + CQ_MESSAGE_OVERHEAD,
         memory_order_relaxed);
@@ -191,13 +239,18 @@ void cq_protocol_receive(struct cq_messages *messages, struct cq_transfer *trans
     }
     if (claimed)
         cq_take_entry(&messages->matching.claimed, claimed);
+    if (message->is_offer) {
+        take_offer(messages, transfer, &message->envelope, message->id, message->loan);
+        free(message);
+        return;
+    }
     struct cq_channel *channel = &messages->channels[message->envelope.source];
-    pair(messages, transfer, &message->envelope, message->is_offer ? &message->id : NULL);
+    take_whole(messages, transfer, &message->envelope);
     fill(messages, transfer, message->data, message->arrived);
     if (channel->storing == message) {
         channel->storing = NULL;
         channel->filling = transfer;
-    } else if (!message->is_offer) {
+    } else {
         finish_receive(messages, transfer);
     }
     free(message);
@@ -211,10 +264,16 @@ CQ_INLINE bool read_head(struct cq_messages *messages, int rank, const struct cq
     const bool is_offer = cell->label.kind == OFFER;
     struct cq_transfer *receive = cq_take_posted(&messages->matching, &envelope);
     cliq_message *message = NULL;
-    if (receive) {
-        pair(messages, receive, &envelope, is_offer ? &cell->label.id : NULL);
+    struct cq_loan loan = {0};
+    if (is_offer)
+        memcpy(&loan, cell->data, sizeof loan);
+    if (receive && is_offer) {
+        take_offer(messages, receive, &envelope, cell->label.id, loan);
+    } else if (receive) {
+        take_whole(messages, receive, &envelope);
     } else if ((message = malloc(sizeof *message + (is_offer ? 0 : envelope.bytes)))) {
-        *message = (cliq_message){.envelope = envelope, .is_offer = is_offer, .id = cell->label.id};
+        *message =
+            (cliq_message){.envelope = envelope, .is_offer = is_offer, .id = cell->label.id, .loan = loan};
         cq_append(&messages->matching.unexpected, message);
     } else {
         raise_local_failure(messages, cq_fail_memory("a message"));
@@ -246,17 +305,22 @@ CQ_INLINE void read_data(struct cq_messages *messages, struct cq_channel *channe
     channel->storing = NULL;
 }
 
-static void read_accept(struct cq_messages *messages, int rank, const struct cq_cell *cell) {
+static void read_answer(struct cq_messages *messages, int rank, const struct cq_cell *cell) {
     struct cq_channel *channel = &messages->channels[rank];
     for (struct cq_node *previous = NULL, *node = channel->offered.first; node;
          previous = node, node = node->next) {
         struct cq_transfer *send = (struct cq_transfer *)node;
         if (send->id != cell->label.id)
             continue;
-        send->bytes = cq_min(send->bytes, cell->bytes);
-        send->next_kind = BODY;
-        cq_append(&channel->to_write, cq_take_after(&channel->offered, previous));
-        messages->writing |= cq_rank_bit(rank);
+        channel->blocked_since = 0;
+        if (cell->label.kind == ACCEPT) {
+            send->bytes = cq_min(send->bytes, cell->bytes);
+            send->next_kind = BODY;
+            cq_append(&channel->to_write, cq_take_after(&channel->offered, previous));
+            messages->writing |= cq_rank_bit(rank);
+        } else if (cell->bytes == 0) {
+            finish(messages, cq_take_after(&channel->offered, previous), CLIQ_OK);
+        }
         return;
     }
 }
@@ -272,8 +336,8 @@ CQ_INLINE bool read_channel(struct cq_messages *messages, int rank, const struct
             channel->filling = cq_take_first(&channel->accepted);
             channel->still_to_come = cell->bytes;
         }
-        if (kind == ACCEPT)
-            read_accept(messages, rank, cell);
+        if (kind == ACCEPT || kind == READ)
+            read_answer(messages, rank, cell);
         else if (kind != OFFER)
             read_data(messages, channel, cell);
         room += (size_t)cell->label.length + CQ_LINE;

@@ -231,8 +231,6 @@ static void take_turns(struct rank *self) {
 }
 
 TEST(more_ranks_than_processors_yield_and_then_sleep) {
-    cpu_set_t one = {0};
-    CPU_SET((size_t)sched_getcpu(), &one);
-    CHECK(sched_setaffinity(0, sizeof one, &one) == 0);
+    keep_to_one_processor();
     RUN(8, take_turns);
 }

@@ -1,6 +1,7 @@
 #include "support/harness.h"
 
 #include <dirent.h>
+#include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -85,6 +86,12 @@ size_t random_below(uint64_t *state, size_t bound) {
 size_t random_size(uint64_t *state, size_t most) {
     const size_t bits = 64 - (size_t)__builtin_clzll(most | 1);
     return random_below(state, (most >> random_below(state, bits)) + 1);
+}
+
+void keep_to_one_processor(void) {
+    cpu_set_t one = {0};
+    CPU_SET((size_t)sched_getcpu(), &one);
+    CHECK(sched_setaffinity(0, sizeof one, &one) == 0);
 }
 
 int count_entries(const char *folder) {

@@ -63,6 +63,9 @@ size_t random_below(uint64_t *state, size_t bound);
 /* From 0 to `most`, with small and large sizes equally likely by order of magnitude. */
 size_t random_size(uint64_t *state, size_t most);
 
+/* For the calling thread, and those that it starts. */
+void keep_to_one_processor(void);
+
 int count_entries(const char *folder);
 /* The bytes of this process's mappings whose line in /proc/self/maps contains `word`. */
 size_t mapped_bytes(const char *word);
