@@ -119,7 +119,7 @@ cliq_status cq_random_bytes(void *bytes, size_t count) {
     return CLIQ_OK;
 }
 
-bool cq_shared_cache_is_far(void) {
+bool cq_processor_is_intel(void) {
 #if defined(__x86_64__)
     return __builtin_cpu_is("intel");
 #else

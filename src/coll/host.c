@@ -22,9 +22,15 @@ static void choose_limits(struct cq_host *host) {
     host->one_shot_most = host->is_crowded ? 2 * cache[0] / size
                           : size == 2      ? cache[0] / 3
                                            : cache[0] / 8 / size;
-    host->zero_copy_from = cache[0] / 3;
     host->stream_from = cq_max(cq_min(cache[2] / size, MOST_SHARED_CACHE), cache[1]);
-    host->prefetch_from = cq_shared_cache_is_far() ? cache[1] / 4 : SIZE_MAX;
+
+    /* An Intel core fetches few lines at a time, and each comes slowly from outside its own caches. So a
+     * second meeting pays sooner, many prefetches at once stall it, and a long loop gains from steady ones.
+     */
+    const bool is_intel = cq_processor_is_intel();
+    host->zero_copy_from = cache[0] / (is_intel && !host->is_crowded ? 10 : 3);
+    host->fetched_at_meeting = is_intel ? 512 : 2 * CQ_KIB;
+    host->prefetch_from = is_intel ? cache[1] / 4 : SIZE_MAX;
 }
 
 cliq_status cq_host_create(struct cq_host *host, struct cq_mailbox *mailbox, cliq_status own) {

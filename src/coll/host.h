@@ -18,11 +18,12 @@ struct cq_host {
     bool is_crowded;
     struct cq_handover handover;
     struct cq_remote remote;
-    size_t single_copy_from; /* from here, blocks may be read where they lie; or SIZE_MAX */
-    size_t one_shot_most;    /* up to here every rank reduces all of the message */
-    size_t zero_copy_from;   /* from here, buffers in windows are used where they lie */
-    size_t prefetch_from;    /* from here to the next, reductions ask for their lines ahead; or SIZE_MAX */
-    size_t stream_from;      /* from here, results bypass the cache */
+    size_t single_copy_from;   /* from here, blocks may be read where they lie; or SIZE_MAX */
+    size_t one_shot_most;      /* up to here every rank reduces all of the message */
+    size_t zero_copy_from;     /* from here, buffers in windows are used where they lie */
+    size_t fetched_at_meeting; /* the most of a peer's tray that is asked for as soon as it arrives */
+    size_t prefetch_from;      /* from here to the next, reductions ask for their lines ahead; or SIZE_MAX */
+    size_t stream_from;        /* from here, results bypass the cache */
 };
 
 /* A step of set-up; takes this rank's status so far and returns a shared verdict. */

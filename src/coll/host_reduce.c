@@ -60,7 +60,7 @@ CQ_INLINE cliq_status meet_first(struct job *job, const char *wanted, size_t wan
 CQ_INLINE cliq_status meet_staged(struct job *job, struct share wanted) {
     struct cq_group *group = job->host->group;
     const char *lines = cq_tray(job->host, !group->rank, job->host->trays_passed + 1) + wanted.at;
-    const size_t bytes = group->size == 2 ? cq_min(wanted.bytes, 2 * CQ_KIB) : 0;
+    const size_t bytes = group->size == 2 ? cq_min(wanted.bytes, job->host->fetched_at_meeting) : 0;
     if (job->has_met) {
         cq_arrive(group);
         CQ_TRY(cq_await_others(group, lines, bytes));
