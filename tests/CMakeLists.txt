@@ -34,10 +34,10 @@ function(find_suites names folder)
   set(${names} ${sources} PARENT_SCOPE)
 endfunction()
 
-foreach(name allreduce argument collective descriptor family fault loan message norm one_sided request window)
+foreach(name allreduce argument collective descriptor family fault message norm one_sided request window)
   add_c_suite(${name} host ${name}_test.c cliq)
 endforeach()
-foreach(name reduce schedule settings setup ticket version)
+foreach(name loan reduce schedule settings setup ticket version)
   add_c_suite(${name} host ${name}_test.c cliq_internals)
 endforeach()
 

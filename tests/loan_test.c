@@ -7,6 +7,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include "api/comm.h"
 #include "support/ranks.h"
 
 /* The ranks are threads, which every system lets read each other, and which share these. */
@@ -24,12 +25,20 @@ ssize_t process_vm_readv(pid_t pid, const struct iovec *lvec, unsigned long liov
     return syscall(SYS_process_vm_readv, pid, lvec, liovcnt, rvec, riovcnt, flags);
 }
 
+static void (*rank_body)(struct rank *);
+
+static void lend_whatever_the_cache(struct rank *self) {
+    self->comm->messages.stream_from = SIZE_MAX;
+    rank_body(self);
+}
+
 static void run_in_turns(void (*body)(struct rank *), double timeout, void *data) {
     if (prctl(PR_GET_SECCOMP))
         skip("cliq reads no other rank's memory under a seccomp filter");
     keep_to_one_processor();
     may_read = NULL;
-    RUN(2, body, .threads = true, .timeout = timeout, .data = data);
+    rank_body = body;
+    RUN(2, lend_whatever_the_cache, .threads = true, .timeout = timeout, .data = data);
 }
 
 static char *draw_bytes(size_t bytes) {

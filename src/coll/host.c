@@ -6,6 +6,19 @@
 /* A cache that would give a rank more spans a whole socket, whose other cores and guests also fill it. */
 #define MOST_SHARED_CACHE (16 * CQ_MIB)
 
+/* An Intel core fetches few lines at a time, and from the shared cache hardly quicker than from memory. So
+ * copies cost more than a meeting, a burst of prefetches stalls it, and steady ones help. Streaming would
+ * shorten the call from still smaller sizes, but by less than the program then needs to read the result. */
+static void adapt_to_intel(struct cq_host *host, const size_t *cache) {
+    const size_t most_cached = 4 * cq_max(cache[1], CQ_MIB);
+    if (!host->is_crowded)
+        host->zero_copy_from = cache[0] / 10;
+    host->fetched_at_meeting = 512;
+    host->prefetch_from = cache[1] / 4;
+    host->stream_from = cq_min(host->stream_from, most_cached);
+    host->zero_copy_streams_from = cq_min(host->zero_copy_streams_from, most_cached);
+}
+
 static void choose_limits(struct cq_host *host) {
     const struct cq_group *group = host->group;
     const size_t *cache = cq_member(group, 0)->place.cache_bytes;
@@ -22,15 +35,14 @@ static void choose_limits(struct cq_host *host) {
     host->one_shot_most = host->is_crowded ? 2 * cache[0] / size
                           : size == 2      ? cache[0] / 3
                                            : cache[0] / 8 / size;
+    host->zero_copy_from = cache[0] / 3;
+    host->fetched_at_meeting = 2 * CQ_KIB;
+    host->prefetch_from = SIZE_MAX;
     host->stream_from = cq_max(cq_min(cache[2] / size, MOST_SHARED_CACHE), cache[1]);
-
-    /* An Intel core fetches few lines at a time, and each comes slowly from outside its own caches. So a
-     * second meeting pays sooner, many prefetches at once stall it, and a long loop gains from steady ones.
-     */
-    const bool is_intel = cq_processor_is_intel();
-    host->zero_copy_from = cache[0] / (is_intel && !host->is_crowded ? 10 : 3);
-    host->fetched_at_meeting = is_intel ? 512 : 2 * CQ_KIB;
-    host->prefetch_from = is_intel ? cache[1] / 4 : SIZE_MAX;
+    /* Most of what it writes would have to be fetched from other cores, so streaming pays sooner. */
+    host->zero_copy_streams_from = host->stream_from / 2;
+    if (cq_processor_is_intel())
+        adapt_to_intel(host, cache);
 }
 
 cliq_status cq_host_create(struct cq_host *host, struct cq_mailbox *mailbox, cliq_status own) {

@@ -22,8 +22,9 @@ struct cq_host {
     size_t one_shot_most;      /* up to here every rank reduces all of the message */
     size_t zero_copy_from;     /* from here, buffers in windows are used where they lie */
     size_t fetched_at_meeting; /* the most of a peer's tray that is asked for as soon as it arrives */
-    size_t prefetch_from;      /* from here to the next, reductions ask for their lines ahead; or SIZE_MAX */
+    size_t prefetch_from;      /* from here, reductions into the cache ask for lines ahead; or SIZE_MAX */
     size_t stream_from;        /* from here, results bypass the cache */
+    size_t zero_copy_streams_from;
 };
 
 /* A step of set-up; takes this rank's status so far and returns a shared verdict. */

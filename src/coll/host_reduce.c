@@ -30,9 +30,8 @@ CQ_INLINE void prepare_reduction(struct job *job) {
     job->reduction = (struct cq_reduction){job->in, job->out, job->scale, .ins = host->group->size};
     /* Conversions fill the processor's window with work, which leaves it too few loads in flight. */
     const bool converts = call->type >= CLIQ_F8E4M3 && call->type <= CLIQ_BF16;
-    job->reduction.prefetch = converts
-                                  ? call->bytes > (host->group->size == 2 ? 2 * CQ_KIB : CQ_LINE)
-                                  : call->bytes >= host->prefetch_from && call->bytes < host->stream_from;
+    job->reduction.prefetch = converts ? call->bytes > (host->group->size == 2 ? 2 * CQ_KIB : CQ_LINE)
+                                       : call->bytes >= host->prefetch_from && !job->streams;
     job->callers_mode = cq_ieee_begin();
 }
 
@@ -223,10 +222,10 @@ static cliq_status by_zero_copy(struct job *job) {
         job->in[rank] = in + own.at;
         job->out[rank] = out + own.at;
     }
-    /* Most of what is written here would have to be fetched from other cores, so streaming pays sooner. */
     job->reduction.prefetch = true;
     reduce(job, group->size,
-           call->bytes >= job->host->stream_from / 2 && call->in != call->out ? group->size : 0, own.bytes);
+           call->bytes >= job->host->zero_copy_streams_from && call->in != call->out ? group->size : 0,
+           own.bytes);
     return cq_meet_last(group);
 }
 
