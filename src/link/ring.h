@@ -68,27 +68,27 @@ CQ_INLINE bool cq_ring_has_room(const struct cq_ring *ring, size_t length) {
            (length <= CQ_CELL_BYTES || ring->data_done + length - ring->data_read <= ring->data_bytes);
 }
 
-/* Writes one cell with up to `*length` bytes, fewer where the ring wraps. False if there is no room yet. */
+/* Writes one cell with up to `*most` bytes, fewer where the ring wraps. False if there is no room yet. */
 CQ_INLINE bool cq_ring_write(struct cq_ring *ring, struct cq_label label, uint64_t bytes, const char *data,
-                             size_t *length) {
-    *length = cq_min(*length, ring->data_bytes - cq_ring_data_offset(ring));
-    if (CQ_UNLIKELY(!cq_ring_has_room(ring, *length))) {
+                             size_t *most) {
+    const size_t length = *most = cq_min(*most, ring->data_bytes - cq_ring_data_offset(ring));
+    if (CQ_UNLIKELY(!cq_ring_has_room(ring, length))) {
         ring->cells_read = atomic_load_explicit(&ring->read->cells, memory_order_acquire);
         ring->data_read = atomic_load_explicit(&ring->read->data, memory_order_acquire);
-        if (!cq_ring_has_room(ring, *length))
+        if (!cq_ring_has_room(ring, length))
             return false;
     }
     const uint64_t position = cq_ring_position(ring);
     struct cq_cell *cell = &ring->cells[position & (ring->cell_count - 1)];
-    if (*length > CQ_CELL_BYTES)
-        cq_hand_over(&ring->handover, ring->stream, ring->data + cq_ring_data_offset(ring), data, *length);
-    else if (*length)
-        cq_copy(cell->data, data, *length);
-    label.length = *length & 0xffffff;
+    if (length > CQ_CELL_BYTES)
+        cq_hand_over(&ring->handover, ring->stream, ring->data + cq_ring_data_offset(ring), data, length);
+    else if (length)
+        cq_copy(cell->data, data, length);
+    label.length = length & 0xffffff;
     cell->label = label;
     cell->bytes = bytes;
     atomic_store_explicit(&cell->stamp, (uint32_t)position + 1, memory_order_release);
-    cq_ring_advance(ring, *length);
+    cq_ring_advance(ring, length);
     return true;
 }
 
