@@ -11,8 +11,7 @@
  * shorten the call from still smaller sizes, but by less than the program then needs to read the result. */
 static void adapt_to_intel(struct cq_host *host, const size_t *cache) {
     const size_t most_cached = 4 * cq_max(cache[1], CQ_MIB);
-    if (!host->is_crowded)
-        host->zero_copy_from = cache[0] / 10;
+    host->zero_copy_from = cache[0] / (host->is_crowded ? 5 : 10);
     host->fetched_at_meeting = 512;
     host->prefetch_from = cache[1] / 4;
     host->stream_from = cq_min(host->stream_from, most_cached);
